@@ -1,0 +1,1 @@
+"""Data sets, partitions and the readers of users' files."""

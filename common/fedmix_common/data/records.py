@@ -1,0 +1,59 @@
+"""The shapes in which data moves between readers, training and the coordinator."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedmix_common.data.schema import DataSchema
+
+
+@dataclass(frozen=True)
+class Records:
+    """Inputs as they are stored, which `DataSchema.standardise` turns into a model's inputs."""
+
+    x: Tensor  # may be memory-mapped or a strided view, so index it rather than copy it
+    y: Tensor  # class indices, int64
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, rows: Tensor | slice) -> "Records":
+        return Records(self.x[rows], self.y[rows])
+
+
+@dataclass(frozen=True)
+class Share:
+    """Some rows of a larger set, such as one client's, without a copy of them."""
+
+    records: Records
+    rows: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, positions: Tensor | slice) -> Records:
+        return self.records.take(self.rows[positions])
+
+
+@dataclass(frozen=True)
+class Means:
+    """One row a group: its mean model input and its mean one-hot label, in float32.
+
+    For text, a mean input holds each position's token frequencies.
+    """
+
+    x: Tensor
+    y: Tensor
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """One data set, split between clients by the seed."""
+
+    schema: DataSchema
+    clients: dict[str, Share]  # all are shares of the same `Records`
+    test: Share
+    fingerprint: str  # equal in two processes only if they hold the same records and split

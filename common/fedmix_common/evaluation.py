@@ -1,0 +1,56 @@
+"""A model's score on held-out records, as totals that can be added across sites."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedmix_common.data.records import Share
+from fedmix_common.data.schema import DataSchema
+
+_VALUES_A_BATCH = 2**18  # keeps a batch's activations near the CPU's cache
+
+
+@dataclass(frozen=True)
+class Score:
+    records: int
+    correct: int
+    loss_sum: float
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.records
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.records
+
+
+def pooled(scores: Iterable[Score]) -> Score:
+    parts = list(scores)
+    return Score(
+        sum(part.records for part in parts),
+        sum(part.correct for part in parts),
+        sum(part.loss_sum for part in parts),
+    )
+
+
+@torch.no_grad()
+def logits_of(model: nn.Module, schema: DataSchema, share: Share) -> Iterator[Tensor]:
+    """The model's logits for the records, a batch at a time, on the CPU."""
+    model.eval()
+    device = next(model.parameters()).device
+    batch_size = min(512, max(8, _VALUES_A_BATCH // torch.Size(schema.input_shape).numel()))
+    for rows in share.rows.split(batch_size):
+        yield model(schema.standardise(share.records.x[rows].to(device))).float().cpu()
+
+
+def evaluate(model: nn.Module, schema: DataSchema, share: Share) -> Score:
+    if not len(share):
+        return Score(0, 0, 0.0)
+    logits = torch.cat(list(logits_of(model, schema, share)))
+    labels = share.records.y[share.rows]
+    loss_sum = functional.cross_entropy(logits, labels, reduction="sum")
+    return Score(len(labels), int((logits.argmax(1) == labels).sum()), float(loss_sum))

@@ -1,0 +1,149 @@
+"""Experiments from presets, TOML files and `--set` overrides, and back to TOML."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from fedmix_common.errors import InputError
+from fedmix_common.experiment.schema import KEYS, TABLES, Experiment
+from fedmix_common.experiment.section import Only
+
+_PRESETS = Path(__file__).parent / "presets"
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
+
+
+def load_experiment(
+    source: Experiment | str | Path = "demo", settings: Mapping[str, Any] | None = None
+) -> Experiment:
+    """Load a preset or a TOML file, then apply `settings`, whose keys are dotted names."""
+    inherited = source.given() if isinstance(source, Experiment) else _read(source)
+    inherited = anchor_paths(inherited, Path.cwd())
+    merged = inherited | anchor_paths(flatten(settings or {}), Path.cwd())
+    outdated = {
+        key
+        for key in inherited.keys() - flatten(settings or {}).keys()
+        if _applies(key, inherited) and not _applies(key, merged)
+    }
+    return from_keys({key: value for key, value in merged.items() if key not in outdated})
+
+
+def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read `KEY=VALUE` pairs. A value is TOML, but text needs no quotes."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as rounds=10, not {assignment!r}.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        takes_text = key in KEYS and KEYS[key].annotation in (str, str | None)
+        settings[key] = text if takes_text and not isinstance(value, str) else value
+    return settings
+
+
+def from_keys(values: Mapping[str, Any]) -> Experiment:
+    """Validate values that are keyed by dotted names."""
+    for key in values:
+        if key not in KEYS:
+            raise InputError(f"Unknown key {key}.{_suggestion(key, KEYS)}")
+    try:
+        return Experiment.model_validate(_nest(values))
+    except ValidationError as error:
+        raise InputError(f"The experiment is not valid:\n{_explain(error)}") from None
+
+
+def to_toml(experiment: Experiment) -> str:
+    return tomli_w.dumps(_nest(experiment.resolved()))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, value in tables.items():
+        if name in TABLES and isinstance(value, Mapping):
+            values |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            values[name] = value
+    return values
+
+
+def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the paths among `values` absolute, so that they mean the same from any folder."""
+
+    def absolute(path: str | Path) -> str:
+        return str((folder / Path(path).expanduser()).resolve())
+
+    anchored = dict(values)
+    for key in ("data.path", "model.weights"):
+        if isinstance(values.get(key), str | Path):
+            anchored[key] = absolute(values[key])
+    file, _, factory = str(values.get("model.name", "")).rpartition(":")
+    if file.endswith(".py"):
+        anchored["model.name"] = f"{absolute(file)}:{factory}"
+    return anchored
+
+
+def _read(source: str | Path) -> dict[str, Any]:
+    path = _PRESETS / f"{source}.toml" if source in preset_names() else Path(source)
+    if not path.exists():
+        raise InputError(
+            f"{source} is neither a file nor a preset ({', '.join(preset_names())})."
+            + _suggestion(str(source), preset_names())
+        )
+    return anchor_paths(flatten(read_toml(path)), path.parent)
+
+
+def _applies(key: str, values: Mapping[str, Any]) -> bool:
+    marks = KEYS[key].metadata if key in KEYS else []
+    if values.get("data.group"):
+        values = {"partition.kind": "natural", **values}
+    return all(
+        values.get(mark.key, KEYS[mark.key].default) in mark.values and _applies(mark.key, values)
+        for mark in marks
+        if isinstance(mark, Only)
+    )
+
+
+def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for key, value in values.items():
+        table, _, name = key.rpartition(".")
+        (tables.setdefault(table, {}) if table else tables)[name] = value
+    return tables
+
+
+def _suggestion(word: str, choices: Iterable[str]) -> str:
+    same_name = [choice for choice in choices if choice.endswith("." + word.rpartition(".")[2])]
+    close = same_name or difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _explain(error: ValidationError) -> str:
+    lines = []
+    for problem in error.errors():
+        key = ".".join(str(part) for part in problem["loc"][:2])
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "string_pattern_mismatch":
+            message = f"Use {KEYS[key].description}"
+        lines.append(f"  {key} = {problem['input']!r}: {message}" if key in KEYS else f"  {message}")
+    return "\n".join(lines)

@@ -1,0 +1,29 @@
+"""The tables that say how a round closes: `[aggregate]` and `[sites]`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedmix_common.experiment.section import Only, Section
+
+_SITES = Only("data.source", "sites")
+
+
+class Aggregate(Section):
+    rule: Literal["mean", "median", "trimmed"] = "mean"
+    """The mean weighted by records, or each weight's unweighted median or trimmed mean."""
+    trim: Annotated[float, Only("aggregate.rule", "trimmed")] = Field(0.1, gt=0, lt=0.5)
+    """The share of updates dropped at each end, rounded up."""
+    clip: float | None = Field(None, gt=0)
+    """Scale each update down to at most this L2 norm."""
+    momentum: float = Field(0.0, ge=0, lt=1)
+    """The coordinator's momentum on parameters."""
+    moving_average: float = Field(0.0, ge=0, lt=1)
+    """Above 0, evaluate and deliver a moving average of the global model, with this decay."""
+
+
+class Sites(Section):
+    quorum: Annotated[int, _SITES] = Field(1, ge=1)
+    """The fewest updates that close a round. The default is a majority of the cohort."""
+    deadline: Annotated[float, _SITES] = Field(600.0, gt=0)
+    """Seconds to wait for the other sites, at the start and in each round."""

@@ -1,0 +1,151 @@
+"""The whole experiment, its dependent defaults and the rules that span tables."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+from pydantic.fields import FieldInfo
+
+from fedmix_common.experiment.data import Data
+from fedmix_common.experiment.learning import MEAN_METHODS, Means, Method, Model, Train
+from fedmix_common.experiment.partition import Partition
+from fedmix_common.experiment.rounds import Aggregate, Sites
+from fedmix_common.experiment.section import Only, Section
+
+_TUNED = {"train.logit_adjust": True, "aggregate.momentum": 0.8, "aggregate.moving_average": 0.9}
+
+
+class Experiment(Section):
+    """Every value that decides a run's result. Tables may be given as dicts."""
+
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the partition, the cohorts, the initial weights and every other draw."""
+    rounds: int = Field(50, ge=1, le=10_000_000)
+    """Raise it to extend a finished run."""
+    evaluate_every: int = Field(1, ge=1)
+    """Rounds between evaluations. The last round is always evaluated."""
+    clients_per_round: int = Field(10, ge=1)
+    """The cohort's size: the paper's K. In a sites run the default is every site."""
+    recipe: Literal["plain", "tuned"] = "plain"
+    """`plain` is the paper's training. `tuned` adds logit adjustment, momentum and averaging."""
+    data: Data = Data()
+    partition: Partition = Partition()
+    model: Model = Model()
+    method: Method = Method()
+    means: Means = Means()
+    train: Train = Train()
+    aggregate: Aggregate = Aggregate()
+    sites: Sites = Sites()
+
+    @property
+    def is_sites_run(self) -> bool:
+        return self.data.source == "sites"
+
+    @property
+    def shares_means(self) -> bool:
+        return self.method.name in MEAN_METHODS and self.means.source == "pool"
+
+    def value(self, key: str) -> Any:
+        table, _, name = key.rpartition(".")
+        return getattr(getattr(self, table) if table else self, name)
+
+    def unmet_condition(self, key: str) -> Only | None:
+        """Why `key` has no meaning in this experiment, if it has none."""
+        for mark in KEYS[key].metadata:
+            if isinstance(mark, Only):
+                if self.value(mark.key) not in mark.values:
+                    return mark
+                return self.unmet_condition(mark.key)
+        return None
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key that applies and has a value, by its dotted name."""
+        tables = self.model_dump(mode="json")
+        values = {key: _look_up(tables, key) for key in KEYS if not self.unmet_condition(key)}
+        return {key: value for key, value in values.items() if value is not None}
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were set, as opposed to defaulted."""
+        tables = self.model_dump(mode="json")
+        return {key: _look_up(tables, key) for key in KEYS if self._was_set(key)}
+
+    def _was_set(self, key: str) -> bool:
+        table, _, name = key.rpartition(".")
+        return name in (getattr(self, table) if table else self).model_fields_set
+
+    def _default(self, key: str, value: object) -> None:
+        # Writing to __dict__ leaves the key unset, so it is derived anew under later overrides.
+        if self._was_set(key):
+            return
+        table, _, name = key.rpartition(".")
+        if table:
+            self.__dict__[table] = getattr(self, table).model_copy()
+        (getattr(self, table) if table else self).__dict__[name] = value
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        clients = self.partition.clients
+        self._default("clients_per_round", clients if self.is_sites_run else min(10, clients))
+        if self.is_sites_run:
+            self._default("sites.quorum", self.clients_per_round // 2 + 1)
+        if self.data.group:
+            self._default("partition.kind", "natural")
+        if self.method.name == "fedprox":
+            self._default("method.mu", 0.1)
+        if self.recipe == "tuned":
+            for key, value in _TUNED.items():
+                self._default(key, value)
+        if problems := list(self._contradictions()):
+            raise ValueError("; ".join(problems))
+        return self
+
+    def _contradictions(self) -> Iterator[str]:
+        for key, field in KEYS.items():
+            if (unmet := self.unmet_condition(key)) and self.value(key) != field.default:
+                yield f"{key} applies only when {unmet}"
+        if self.clients_per_round > self.partition.clients:
+            yield (
+                f"clients_per_round ({self.clients_per_round}) is more than "
+                f"partition.clients ({self.partition.clients})"
+            )
+        if self.sites.quorum > self.clients_per_round:
+            yield f"sites.quorum is more than clients_per_round ({self.clients_per_round})"
+        if self.partition.min_records > (self.partition.max_records or float("inf")):
+            yield "partition.min_records is more than partition.max_records"
+        if self.aggregate.rule != "mean" and self.clients_per_round < 3:
+            yield f"aggregate.rule = {self.aggregate.rule} needs at least 3 clients a round"
+        if self.method.name == "fedprox" and not self.method.mu:
+            yield "fedprox needs method.mu above 0"
+        if self.method.name == "globalmix" and self.is_sites_run:
+            yield "globalmix reads other clients' records, so a sites run cannot use it"
+        if self.method.name == "globalmix" and self.partition.clients < 2:
+            yield "globalmix needs at least 2 clients"
+        if self.data.source == "shakespeare" and self.train.augment:
+            yield "train.augment crops and flips images, and shakespeare is text"
+        if self.means.epsilon is not None:
+            yield from self._obstacles_to_privacy()
+
+    def _obstacles_to_privacy(self) -> Iterator[str]:
+        if self.means.grouping == "class":
+            yield "means.epsilon needs groups that do not depend on the data: grouping = random"
+        if self.method.layer:
+            yield "means.epsilon covers one release, but hidden-state means are sent every round"
+        if self.data.source == "shakespeare":
+            yield "means.epsilon cannot protect overlapping text windows"
+
+
+def _look_up(tables: dict[str, Any], key: str) -> Any:
+    table, _, name = key.rpartition(".")
+    return (tables[table] if table else tables)[name]
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _keys(type(field.default), f"{name}.")
+        else:
+            yield prefix + name, field
+
+
+KEYS = dict(_keys(Experiment))
+TABLES = {key.partition(".")[0] for key in KEYS if "." in key}
