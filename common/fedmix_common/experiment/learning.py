@@ -7,8 +7,9 @@ from pydantic import Field, PositiveInt
 from fedmix_common.experiment.section import Only, Section
 
 MEAN_METHODS = ("naivemix", "fedmix")
+MIXING_METHODS = ("localmix", "globalmix", *MEAN_METHODS)
 _WITH_MEANS = Only("method.name", *MEAN_METHODS)
-_MIXING = Only("method.name", "localmix", "globalmix", *MEAN_METHODS)
+_MIXING = Only("method.name", *MIXING_METHODS)
 
 
 class Model(Section):

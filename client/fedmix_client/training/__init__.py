@@ -1,0 +1,1 @@
+"""What a client computes: means, losses and local training."""

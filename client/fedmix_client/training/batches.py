@@ -1,0 +1,61 @@
+"""Records made ready for the model, many batches at a time, so that a step only slices them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedmix_common.data.records import Records
+from fedmix_common.data.schema import DataSchema
+
+_VALUES_A_BLOCK = 2**20
+
+
+@dataclass(frozen=True)
+class Block:
+    positions: Tensor  # in the client's share
+    batches: list[slice]  # of `positions`
+
+
+def epoch_blocks(
+    count: int, batch_size: int, width: int, rng: np.random.Generator, allow_single: bool
+) -> Iterator[Block]:
+    """Shuffle `count` records of `width` values. A single last record may join the batch before."""
+    order = torch.from_numpy(rng.permutation(count))
+    edges = [*range(0, count, batch_size), count]
+    if not allow_single and count > 1 and count % batch_size == 1:
+        del edges[-2]
+    batches_a_block = max(1, _VALUES_A_BLOCK // (batch_size * width))
+    for first in range(0, len(edges) - 1, batches_a_block):
+        own = edges[first : first + batches_a_block + 1]
+        batches = [slice(start - own[0], stop - own[0]) for start, stop in pairwise(own)]
+        yield Block(order[own[0] : own[-1]], batches)
+
+
+@dataclass(frozen=True)
+class Preparer:
+    schema: DataSchema
+    device: torch.device
+    augment: bool
+
+    def __call__(self, records: Records, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """The model's inputs and the one-hot labels, on the device."""
+        x = self.schema.standardise(records.x.to(self.device))
+        labels = functional.one_hot(records.y, len(self.schema.classes))
+        x = crop_and_flip(x, rng) if self.augment else x
+        return x.contiguous(), labels.to(self.device, torch.float32)
+
+
+def crop_and_flip(images: Tensor, rng: np.random.Generator) -> Tensor:
+    """Shift each image by up to an eighth of its side, and mirror half of them."""
+    count, _, height, width = images.shape
+    margin = max(1, min(height, width) // 8)
+    draws = rng.integers([[2 * margin + 1], [2 * margin + 1], [2]], size=(3, count))
+    top, left, mirror = torch.from_numpy(draws).to(images.device)
+    windows = functional.pad(images, [margin] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    crops = windows[torch.arange(count, device=images.device), :, top, left]
+    return torch.where(mirror.bool().view(-1, 1, 1, 1), crops.flip(3), crops)

@@ -1,0 +1,47 @@
+"""SGD with the proximal term. `torch.optim` is slow to import and costs more in each step."""
+
+import torch
+from torch import Tensor, nn
+
+from fedmix_common.experiment.learning import Train
+
+
+class Sgd:
+    """One client's optimiser for one round. It leaves alone any parameter without a gradient."""
+
+    def __init__(self, model: nn.Module, train: Train, round_number: int, mu: float) -> None:
+        self._train = train
+        self._rate = train.lr * train.lr_decay ** max(0, round_number - 1)
+        self._mu = mu
+        self._weights: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+        self._anchors = {p: p.detach().clone() for p in self._weights if mu}
+        self._velocities = {p: torch.zeros_like(p) for p in self._weights if train.momentum}
+        model.zero_grad()
+
+    def step(self, loss: Tensor) -> Tensor:
+        """Descend on `loss` plus the proximal term, and return their sum."""
+        if loss.requires_grad:
+            loss.backward()
+        weights, gradients = [], []
+        for weight in self._weights:
+            if (gradient := weight.grad) is not None:
+                weights.append(weight)
+                gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+                weight.grad = None
+        with torch.no_grad():
+            return self._update(weights, gradients, loss.detach()) if weights else loss.detach()
+
+    def _update(self, weights: list[Tensor], gradients: list[Tensor], loss: Tensor) -> Tensor:
+        if self._mu:
+            drifts = torch._foreach_sub(weights, [self._anchors[p] for p in weights])
+            torch._foreach_add_(gradients, drifts, alpha=self._mu)
+            loss = loss + self._mu / 2 * torch.stack(torch._foreach_norm(drifts)).square().sum()
+        if self._train.weight_decay:
+            torch._foreach_add_(gradients, weights, alpha=self._train.weight_decay)
+        if self._train.momentum:
+            velocities = [self._velocities[p] for p in weights]
+            torch._foreach_mul_(velocities, self._train.momentum)
+            torch._foreach_add_(velocities, gradients)
+            gradients = velocities
+        torch._foreach_add_(weights, gradients, alpha=-self._rate)
+        return loss

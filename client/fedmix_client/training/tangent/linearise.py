@@ -1,0 +1,140 @@
+"""The two ways to a derivative that the weights can be trained through, and the choice of one."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fedmix_client.training.cut import Cut
+from fedmix_client.training.tangent import layers, recurrent, tensors  # noqa: F401  (the rules)
+from fedmix_client.training.tangent.dual import Dual, NoRule
+
+_log = logging.getLogger(__name__)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Losses are computed in at least float32."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+@dataclass(frozen=True)
+class Carried:
+    """The fast path: the tangent went through the layers beside the activations."""
+
+    logits: Tensor
+    tangent: Tensor
+
+    def dot_tangent(self, weights: Tensor) -> Tensor:
+        return (weights * self.tangent).sum()
+
+    def loss_after_step(self, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+        return loss_of(self.logits + self.tangent)
+
+
+@dataclass(frozen=True)
+class Differentiated:
+    """The general path, which asks no more of a model than double backward.
+
+    Forward mode is no option: backward through it is silently wrong at most normalisations.
+    """
+
+    logits: Tensor
+    point: Tensor
+    direction: Tensor
+
+    def dot_tangent(self, weights: Tensor) -> Tensor:
+        (pulled,) = torch.autograd.grad(
+            self.logits, self.point, weights, create_graph=True, materialize_grads=True
+        )
+        return (pulled * self.direction).sum()
+
+    def loss_after_step(self, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+        # Training through this tangent would take a third derivative, which BatchNorm lacks.
+        # So it is held fixed, and a term that is zero in value supplies its share of the gradient.
+        probe = torch.zeros_like(self.logits, requires_grad=True)
+        (tangent,) = torch.autograd.grad(
+            self.dot_tangent(probe), probe, retain_graph=True, materialize_grads=True
+        )
+        stepped = self.logits + tangent
+        loss = loss_of(stepped)
+        term = self.dot_tangent(torch.autograd.grad(loss, stepped, retain_graph=True)[0])
+        return loss + (term - term.detach())
+
+
+class Lineariser:
+    """Carries the tangent until the model does something that no rule covers."""
+
+    def __init__(self, cut: Cut, carry: bool = True) -> None:
+        self.cut = cut
+        self.carry = carry
+
+    def linearise(self, x: Tensor, scale: float, direction: Tensor) -> Carried | Differentiated:
+        """The logits when what crosses the cut is scaled, and their derivative from there."""
+        if self.carry and not self._is_hooked:
+            before = [(owner, name, now, now.clone()) for owner, name, now in self._buffers()]
+            try:
+                return self._carried(x, scale, direction)
+            except Exception as error:  # if the fault is the model's, it recurs below
+                _log.debug("FedMix takes the general path: %r", error)
+                for owner, name, buffer, old in before:  # statistics must move once a step
+                    setattr(owner, name, buffer.detach().copy_(old))
+        self.carry = False
+        return self._differentiated(x, scale, direction)
+
+    def _carried(self, x: Tensor, scale: float, direction: Tensor) -> Carried:
+        out = self.cut.logits(x, lambda local: Dual(scale * local, direction.to(local.dtype)))
+        if not isinstance(out, Dual):
+            raise NoRule("an output that does not depend on the cut")
+        return Carried(widen(out.value), widen(out.tangent))
+
+    def _differentiated(self, x: Tensor, scale: float, direction: Tensor) -> Differentiated:
+        points: list[Tensor] = []
+
+        def mark(local: Tensor) -> Tensor:
+            points.append((scale * local).requires_grad_())
+            return points[-1].clone()  # the next layer may work in place
+
+        with self._twice_differentiable_kernels():
+            logits = self.cut.logits(x, mark)
+        if len(points) != 1:
+            raise RuntimeError(f"The mixed layer must run once in a pass, not {len(points)} times.")
+        return Differentiated(widen(logits), points[0], direction)
+
+    @cached_property
+    def _modules(self) -> list[nn.Module]:
+        return list(self.cut.model.modules())
+
+    @cached_property
+    def _is_hooked(self) -> bool:
+        """Hooks are owed real tensors, once a step."""
+        return any(
+            each._forward_hooks
+            or each._forward_pre_hooks
+            or each._backward_hooks
+            or each._backward_pre_hooks
+            for each in self._modules
+        )
+
+    def _buffers(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        for owner in self._modules:
+            for name, buffer in owner._buffers.items():
+                if buffer is not None:
+                    yield owner, name, buffer
+
+    @contextmanager
+    def _twice_differentiable_kernels(self) -> Iterator[None]:
+        """Fused attention and cuDNN's RNNs have no double backward."""
+        # cudnn.flags() would reset the other cuDNN settings too.
+        enabled = torch.backends.cudnn.enabled
+        recurs = any(isinstance(each, nn.RNNBase) for each in self._modules)
+        torch.backends.cudnn.enabled = enabled and not recurs
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                yield
+        finally:
+            torch.backends.cudnn.enabled = enabled

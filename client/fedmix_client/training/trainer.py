@@ -1,0 +1,203 @@
+"""One client's work in a round: its means, its local training and its evaluation."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedmix_client.training.batches import Block, Preparer, epoch_blocks
+from fedmix_client.training.cut import HiddenCut, cut_for
+from fedmix_client.training.divergence import check_loss
+from fedmix_client.training.methods import METHODS, Mixing, Surroundings
+from fedmix_client.training.release import noise_pool, release_means
+from fedmix_client.training.sgd import Sgd
+from fedmix_client.training.tangent import Lineariser, widen
+from fedmix_client.training.targets import mixed_targets, plain_targets
+from fedmix_common.data.records import Means, Share
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.evaluation import Score, evaluate
+from fedmix_common.experiment import Experiment
+from fedmix_common.models import mean_shape
+from fedmix_common.seeds import derive_seed, random_for, seeded_torch
+
+
+class Interrupted(Exception):
+    """The task was withdrawn, so training stopped between two steps."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    state: Mapping[str, Tensor]  # may be the live model's, so valid until the trainer's next call
+    loss: float  # the objective's mean over the steps
+
+
+class Trainer:
+    """Trains any client from the loaded weights. It takes over `model`, and moves it."""
+
+    def __init__(
+        self, experiment: Experiment, schema: DataSchema, model: nn.Module, device: torch.device
+    ) -> None:
+        self.precision: str = "bf16" if experiment.train.precision == "bf16" else "fp32"
+        self._experiment, self._schema, self._device = experiment, schema, device
+        self._model = model.to(device)
+        if not experiment.model.is_custom and isinstance(model, nn.Sequential):
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._cut = cut_for(experiment, schema, model)
+        self._prepare = Preparer(schema, device, experiment.train.augment)
+        self._batch_norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
+        # Buffers outside the state_dict must not carry anything from client to client either.
+        self._global = {name: own.detach().clone() for name, own in self._tensors().items()}
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        """Set the round's global weights."""
+        self._model.load_state_dict(state)  # checks names and shapes
+        self._copy(self._global, state)
+
+    def train(
+        self,
+        client: str,
+        round_number: int,
+        share: Share,
+        pool: Means | None,
+        everyone: Mapping[str, Share] | None,
+        interrupted: Callable[[], bool],
+    ) -> Trained:
+        """Train from the global weights. The result does not depend on any earlier call."""
+        experiment, train = self._experiment, self._experiment.train
+        self._restore()
+        mixing = self._mixing(client, round_number, share, pool, everyone)
+        self._model.train()
+        if min(len(share), train.batch_size) == 1:  # one record has no batch statistics
+            for layer in self._batch_norms:
+                layer.eval()
+        optimiser = Sgd(self._model, train, round_number, experiment.method.mu)
+        net, log_prior = Lineariser(self._cut), self._log_prior(share)
+        rng = random_for(experiment.seed, "batches", round_number, client)
+        total, steps = 0.0, 0
+        with seeded_torch(
+            derive_seed(experiment.seed, "train", round_number, client), self._device
+        ):
+            for block in self._blocks(len(share), rng):
+                x, labels = self._prepare(share.take(block.positions), rng)
+                losses = []
+                for loss in self._losses(net, mixing, block, x, labels, log_prior):
+                    if interrupted():
+                        raise Interrupted
+                    losses.append(optimiser.step(loss))
+                mean = float(torch.stack(losses).mean())  # the only wait for a GPU in a block
+                check_loss(mean, experiment, client, round_number)
+                total, steps = total + mean * len(losses), steps + len(losses)
+        with torch.no_grad():  # no loss has seen the last step's result
+            if not torch.stack([own.sum() for own in self._model.parameters()]).isfinite().all():
+                check_loss(math.nan, experiment, client, round_number)
+        state = {name: own.contiguous() for name, own in self._model.state_dict().items()}
+        return Trained(state, total / max(1, steps))
+
+    def means(
+        self,
+        client: str,
+        round_number: int,
+        share: Share,
+        groups: list[Tensor] | None = None,
+        secret: np.random.Generator | None = None,
+    ) -> Means:
+        """What a client sends. A site gives its own `groups`, and may give its noise's source."""
+        encode = None
+        if isinstance(self._cut, HiddenCut):
+            self._restore()
+            encode = self._cut.encode_records
+        return release_means(
+            self._experiment, self._schema, client, round_number, share, encode, groups, secret
+        )
+
+    def evaluate(self, share: Share) -> Score:
+        """The score of the global weights."""
+        self._restore()
+        return evaluate(self._model, self._schema, share)
+
+    def _mixing(
+        self,
+        client: str,
+        round_number: int,
+        share: Share,
+        pool: Means | None,
+        everyone: Mapping[str, Share] | None,
+    ) -> Mixing | None:
+        experiment, method = self._experiment, self._experiment.method
+        rng = random_for(experiment.seed, "mixing", round_number, client)
+        if experiment.means.source == "own":
+            pool = self.means(client, round_number if method.layer else 0, share)
+        elif experiment.means.source == "noise":
+            shape = mean_shape(experiment, self._schema, self._model)
+            pool = noise_pool(experiment, self._schema, shape, rng)
+        around = Surroundings(
+            client=client,
+            share=share,
+            pool=pool,
+            everyone=everyone,
+            expand=method.expand,
+            cut=self._cut,
+            prepare=self._prepare,
+            mean_per_record=bool(self._batch_norms),  # it would cancel what a whole batch shares
+            rng=rng,
+        )
+        return METHODS[method.name](around) if method.lam else None
+
+    def _blocks(self, count: int, rng: np.random.Generator) -> Iterator[Block]:
+        train = self._experiment.train
+        width = math.prod(self._schema.input_shape) + len(self._schema.classes)
+        for _ in range(train.epochs):
+            yield from epoch_blocks(count, train.batch_size, width, rng, not self._batch_norms)
+
+    def _losses(
+        self,
+        net: Lineariser,
+        mixing: Mixing | None,
+        block: Block,
+        x: Tensor,
+        labels: Tensor,
+        log_prior: Tensor | None,
+    ) -> Iterator[Tensor]:
+        """Each step's loss, computed once the step before it has been taken."""
+        lam, plain = self._experiment.method.lam, plain_targets(labels, log_prior)
+        if mixing:
+            foreign, foreign_labels = mixing.draw(block)
+            mixed = mixed_targets(labels, foreign_labels, lam, log_prior)
+        for step, batch in enumerate(block.batches):
+            if mixing:
+                with self._arithmetic():
+                    other = mixing.encode(foreign[step])
+                    loss = mixing.loss(net, x[batch], other, mixed.take(batch), lam)
+                yield loss
+            if not mixing or isinstance(self._cut, HiddenCut):
+                with self._arithmetic():
+                    loss = plain.take(batch).cross_entropy(widen(self._model(x[batch])))
+                yield loss
+
+    def _arithmetic(self) -> AbstractContextManager[object]:
+        if self.precision == "bf16":
+            return torch.autocast(self._device.type, torch.bfloat16)
+        return nullcontext()
+
+    def _log_prior(self, share: Share) -> Tensor | None:
+        if not self._experiment.train.logit_adjust:
+            return None
+        counts = share.records.y[share.rows].bincount(minlength=len(self._schema.classes))
+        return (counts / len(share) + 0.01).log().to(self._device)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return dict(self._model.named_parameters()) | dict(self._model.named_buffers())
+
+    def _restore(self) -> None:
+        self._copy(self._tensors(), self._global)
+
+    @staticmethod
+    @torch.no_grad()
+    def _copy(to: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
+        for name in to.keys() & source.keys():
+            to[name].copy_(source[name])

@@ -1,0 +1,75 @@
+"""An experiment's model: made under the seed, and checked against the data before training."""
+
+from torch import Tensor, nn
+
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import FedmixError, InputError
+from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.learning import MIXING_METHODS
+from fedmix_common.models.factories import ModelFactory, resolve_factory
+from fedmix_common.models.layers import example_batch, inspecting, mixable_layers, token_embedding
+from fedmix_common.models.weights import load_weights
+from fedmix_common.seeds import derive_seed, seeded_torch
+
+
+def build_model(
+    experiment: Experiment, schema: DataSchema, factory: ModelFactory | None = None
+) -> nn.Module:
+    """Make the initial model. It never imports a custom one: the caller passes its `factory`."""
+    name = experiment.model.name
+    if factory is None:
+        if experiment.model.is_custom:
+            raise InputError(
+                f"The model {name} is custom code, which only this machine's owner can name. "
+                "Pass it with --model FILE.py:NAME, or as model= in Python."
+            )
+        if (name == "lstm") != (schema.kind == "text"):
+            advice = "lstm" if schema.kind == "text" else "mlp"
+            raise InputError(f"{name} does not fit {schema.kind} data. Try model.name = {advice}.")
+        factory = resolve_factory(name)
+    if experiment.train.augment and schema.kind != "image":
+        raise InputError(f"train.augment crops and flips images, but this is {schema.kind} data.")
+    with seeded_torch(derive_seed(experiment.seed, "model")):
+        try:
+            model = factory(schema.input_shape, len(schema.classes))
+            _check_logits(model, name, schema)
+        except FedmixError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model {name} does not fit inputs of shape {schema.input_shape} with "
+                f"{len(schema.classes)} classes: {type(error).__name__}: {error}"
+            ) from error
+        _check_mixing(model, experiment, schema)
+    if experiment.model.weights:
+        load_weights(model, experiment.model.weights, len(schema.classes))
+    return model
+
+
+def _check_logits(model: object, name: str, schema: DataSchema) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} must return a torch.nn.Module, not {type(model).__name__}.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"The model {name} has no parameters to train.")
+    x = example_batch(schema, model)
+    with inspecting(model):
+        logits = model(x)  # this also gives lazy modules their weights
+    wanted = (len(x), len(schema.classes))
+    found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+    if found != wanted:
+        raise InputError(
+            f"The model {name} must return logits of shape (batch, classes), which is {wanted} "
+            f"for {len(x)} records, but it returned {found}."
+        )
+
+
+def _check_mixing(model: nn.Module, experiment: Experiment, schema: DataSchema) -> None:
+    x = example_batch(schema, model)
+    if layer := experiment.method.layer:
+        if layer not in (names := mixable_layers(model, x)):
+            raise InputError(
+                f"method.layer = {layer!r} names no layer that can be mixed. "
+                f"Choose from: {', '.join(names)}."
+            )
+    elif schema.kind == "text" and experiment.method.name in MIXING_METHODS:
+        token_embedding(model, x)

@@ -1,0 +1,102 @@
+"""Looking inside a model: named layers, their outputs and the token embedding."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError
+from fedmix_common.experiment import Experiment
+
+
+class _Reached(Exception):
+    """Ends a forward pass whose rest is not needed."""
+
+
+def mean_shape(experiment: Experiment, schema: DataSchema, model: nn.Module) -> tuple[int, ...]:
+    """The shape of one mean input."""
+    if experiment.method.layer:
+        layer = model.get_submodule(experiment.method.layer)
+        return tuple(layer_output(model, layer, example_batch(schema, model)).shape[1:])
+    if schema.kind == "text":
+        return (*schema.input_shape, len(schema.classes))
+    return schema.input_shape
+
+
+def example_batch(schema: DataSchema, model: nn.Module) -> Tensor:
+    dtype = torch.long if schema.kind == "text" else torch.float32
+    return torch.zeros(3, *schema.input_shape, dtype=dtype, device=next(model.parameters()).device)
+
+
+@contextmanager
+def inspecting(model: nn.Module) -> Iterator[None]:
+    """Run a model without dropout, gradients or a change to its running statistics."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def layer_output(model: nn.Module, layer: nn.Module, x: Tensor) -> Tensor:
+    outputs: list[Tensor] = []
+
+    def stop(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:
+        outputs.append(output)
+        raise _Reached
+
+    with inspecting(model), layer.register_forward_hook(stop), suppress(_Reached):
+        model(x)
+    return outputs[0]
+
+
+def mixable_layers(model: nn.Module, x: Tensor) -> list[str]:
+    """The layers that run once in a pass and give one float tensor with a row for each record."""
+    calls = _calls(model, x, nn.Module)
+    return [
+        name
+        for name, ((_, output), *repeats) in calls.items()
+        if not repeats
+        and isinstance(output, Tensor)
+        and output.is_floating_point()
+        and output.shape[:1] == x.shape[:1]
+    ]
+
+
+def token_embedding(model: nn.Module, tokens: Tensor) -> nn.Embedding:
+    """The layer that looks up `tokens`, as opposed to one that embeds positions."""
+    embeddings = [layer for layer in model.modules() if isinstance(layer, nn.Embedding)]
+    if len(embeddings) > 1:
+        embeddings = [
+            layer
+            for name, ((inputs, _), *_) in _calls(model, tokens, nn.Embedding).items()
+            if isinstance(layer := model.get_submodule(name), nn.Embedding)
+            and any(torch.equal(given, tokens) for given in inputs)
+        ]
+    if not embeddings:
+        raise InputError(
+            "Text is mixed at the embedding, so the model must pass its (batch, window) tokens "
+            "to an nn.Embedding."
+        )
+    return embeddings[0]
+
+
+def _calls(model: nn.Module, x: Tensor, kind: type[nn.Module]) -> dict[str, list[tuple[Any, Any]]]:
+    names = {layer: name for name, layer in model.named_modules() if name}
+    calls: dict[str, list[tuple[Any, Any]]] = {}
+
+    def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+        calls.setdefault(names[layer], []).append((inputs, output))
+
+    with inspecting(model), ExitStack() as hooks:
+        for layer in names:
+            if isinstance(layer, kind) and not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_hook(note))
+        model(x)
+    return calls
