@@ -22,9 +22,9 @@ class Partition(Section):
     """How many classes each client holds."""
     alpha: Annotated[float, Only("partition.kind", "dirichlet")] = Field(0.5, gt=0)
     """The Dirichlet concentration; smaller is more skewed."""
-    min_records: Annotated[int, _NATURAL] = Field(2, ge=2)
+    min_records: Annotated[int, _NATURAL] = Field(1, ge=1)
     """Draw only owners with at least this many records."""
-    max_records: Annotated[int | None, _NATURAL] = Field(None, ge=2)
+    max_records: Annotated[int | None, _NATURAL] = Field(None, ge=1)
     """Draw only owners with at most this many records."""
     records_per_client: Annotated[int | None, _SPLIT] = Field(None, ge=1)
     """Keep at most this many training records of each client."""
