@@ -1,0 +1,11 @@
+"""Sizes past which input is refused. Each is far above real use."""
+
+MESSAGE_BYTES = 4 * 2**20
+MODEL_BYTES = 8 * 2**30
+POOL_BYTES = 2 * 2**30
+MEAN_MAGNITUDE = 1e6
+TENSOR_DIMENSIONS = 16
+WORKERS = 4096
+SITE_RECORDS = 100_000_000
+TASK_CLIENTS = 10_000
+ERROR_CHARACTERS = 2000

@@ -1,0 +1,56 @@
+"""The weighted mean of updates, summed as integers so that order and grouping change no bit."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fedmix_common.errors import DivergedError
+from fedmix_common.tensors.bundle import Bundle, Layout, Spec
+from fedmix_common.tensors.changes import BLOCK, Change, magnitude, moved
+from fedmix_common.tensors.codec import runs
+
+_STEPS_A_UNIT = 2**24  # for floating-point values; integers are summed as they are
+_CAPACITY = 2**62
+
+
+def sum_layout(model: Layout) -> Layout:
+    return (Spec("sum", "int64", (sum(spec.values for spec in model),)),)
+
+
+class GridSum:
+    """The sum of each update's change times its records, for up to `cohort` updates.
+
+    Each update may fill only its own part of the range, so that whether it is refused does not
+    depend on what came before it.
+    """
+
+    def __init__(self, base: Bundle, cohort: int) -> None:
+        self.bundle = Bundle.empty(sum_layout(base.layout))
+        self.records = 0
+        self._base = base
+        self._room = _CAPACITY / cohort
+        self._sum = runs(self.bundle)[0].zero_()
+        base_runs = runs(base)
+        self._totals = self._sum.split([len(run) for run in base_runs])
+        self._scales = [_STEPS_A_UNIT if run.is_floating_point() else 1 for run in base_runs]
+
+    def add(self, changes: Sequence[Change], records: int) -> None:
+        """Fold in one update, whose values are used up."""
+        for change, scale in zip(changes, self._scales, strict=True):
+            if change.largest * scale * records > self._room:
+                raise DivergedError(f"a weight moved by {change.largest:.3g}, too far to sum")
+        for change, scale, total in zip(changes, self._scales, self._totals, strict=True):
+            for values, part in zip(change.values.split(BLOCK), total.split(BLOCK), strict=True):
+                part.add_(values.mul_(scale * records).round_().to(torch.int64))
+        self.records += records
+
+    def merge(self, partial: Bundle, records: int, clients: int) -> None:
+        """Fold in what a worker summed for several clients."""
+        (values,) = runs(partial)
+        if magnitude(values) > self._room * clients * (1 + 2**-20):  # allows for float32 rounding
+            raise DivergedError("a weight moved too far to sum")
+        self._sum.add_(values)
+        self.records += records
+
+    def result(self) -> Bundle:
+        return moved(self._base, self._totals, [scale * self.records for scale in self._scales])

@@ -1,0 +1,51 @@
+"""The one place where gRPC connections are configured."""
+
+import grpc
+
+from fedmix_common import limits
+from fedmix_common.errors import RefusedError
+from fedmix_common.wire.address import Address
+from fedmix_common.wire.invite import Invite
+
+_BOTH_SIDES = (
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    # A silent peer is noticed within 3 + 8 seconds. The keepalive timeout alone takes a minute.
+    ("grpc.keepalive_time_ms", 3000),
+    ("grpc.keepalive_timeout_ms", 8000),
+    ("grpc.http2.ping_timeout_ms", 8000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+)
+SERVER_OPTIONS = (
+    *_BOTH_SIDES,
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.so_reuseport", 0),  # or a second coordinator would silently share the port
+    ("grpc.max_allowed_incoming_connections", 2 * limits.WORKERS),
+    ("grpc.max_concurrent_streams", 4),
+    ("grpc.max_connection_idle_ms", 30_000),
+    ("grpc.server_handshake_timeout_ms", 20_000),
+)
+_CLIENT_OPTIONS = (
+    *_BOTH_SIDES,
+    ("grpc.enable_http_proxy", 0),  # proxy variables would capture even localhost
+    ("grpc.enable_retries", 0),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel dials at once, with no back-off
+)
+
+
+def open_channel(invite: Invite, address: Address) -> grpc.aio.Channel:
+    address.check_dialable()
+    target = f"dns:///{address}"
+    if invite.tls:
+        name = ("grpc.ssl_target_name_override", invite.certificate_name)
+        credentials = grpc.ssl_channel_credentials(invite.ca.encode())
+        return grpc.aio.secure_channel(target, credentials, (*_CLIENT_OPTIONS, name))
+    if not address.is_loopback:
+        raise RefusedError(
+            f"This invite is from a coordinator that listens only on its own machine, so it cannot "
+            f"be used with {address}. Start the coordinator with --advertise HOST:PORT and copy "
+            "the new invite."
+        )
+    return grpc.aio.insecure_channel(target, _CLIENT_OPTIONS)

@@ -1,0 +1,160 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class WorkerMessage(_message.Message):
+    __slots__ = ("hello", "description", "ready", "result", "failure", "chunk")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    description: str
+    ready: Ready
+    result: Result
+    failure: Failure
+    chunk: bytes
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., description: _Optional[str] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class CoordinatorMessage(_message.Message):
+    __slots__ = ("welcome", "schema", "model", "pool", "task", "cancel", "finish", "chunk")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    schema: str
+    model: Manifest
+    pool: Manifest
+    task: Task
+    cancel: TaskId
+    finish: Finish
+    chunk: bytes
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., schema: _Optional[str] = ..., model: _Optional[_Union[Manifest, _Mapping]] = ..., pool: _Optional[_Union[Manifest, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., cancel: _Optional[_Union[TaskId, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class Manifest(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+
+class TensorSpec(_message.Message):
+    __slots__ = ("name", "dtype", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("instance", "name", "site_key", "host", "slot")
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SITE_KEY_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    instance: str
+    name: str
+    site_key: str
+    host: str
+    slot: int
+    def __init__(self, instance: _Optional[str] = ..., name: _Optional[str] = ..., site_key: _Optional[str] = ..., host: _Optional[str] = ..., slot: _Optional[int] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("name", "slot", "experiment")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    EXPERIMENT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    slot: int
+    experiment: str
+    def __init__(self, name: _Optional[str] = ..., slot: _Optional[int] = ..., experiment: _Optional[str] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("fingerprint", "records", "device", "platform")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PLATFORM_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    records: int
+    device: str
+    platform: str
+    def __init__(self, fingerprint: _Optional[str] = ..., records: _Optional[int] = ..., device: _Optional[str] = ..., platform: _Optional[str] = ...) -> None: ...
+
+class TaskId(_message.Message):
+    __slots__ = ("run", "round", "attempt")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    round: int
+    attempt: int
+    def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
+
+class Task(_message.Message):
+    __slots__ = ("id", "kind", "clients", "host_workers")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Task.Kind]
+        MEANS: _ClassVar[Task.Kind]
+        TRAIN: _ClassVar[Task.Kind]
+        EVALUATE: _ClassVar[Task.Kind]
+    KIND_UNSPECIFIED: Task.Kind
+    MEANS: Task.Kind
+    TRAIN: Task.Kind
+    EVALUATE: Task.Kind
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    HOST_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    id: TaskId
+    kind: Task.Kind
+    clients: _containers.RepeatedScalarFieldContainer[str]
+    host_workers: int
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., kind: _Optional[_Union[Task.Kind, str]] = ..., clients: _Optional[_Iterable[str]] = ..., host_workers: _Optional[int] = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("id", "manifest", "records", "loss", "correct")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    CORRECT_FIELD_NUMBER: _ClassVar[int]
+    id: TaskId
+    manifest: Manifest
+    records: int
+    loss: float
+    correct: int
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., correct: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("id", "message", "exit_code")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    id: TaskId
+    message: str
+    exit_code: int
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., message: _Optional[str] = ..., exit_code: _Optional[int] = ...) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ("exit_code", "message")
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    exit_code: int
+    message: str
+    def __init__(self, exit_code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...

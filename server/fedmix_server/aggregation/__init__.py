@@ -1,0 +1,1 @@
+"""From checked updates and means to the next model and the pool."""

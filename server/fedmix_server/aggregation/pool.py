@@ -1,0 +1,26 @@
+"""All clients' means as one shuffled pool that names no owner."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+
+from fedmix_common.data.records import Means
+
+
+def make_pool(parts: Sequence[Means], seed: int, fold: int) -> Means:
+    """Shuffle by a hash of each mean, which depends on neither its owner nor when it arrived.
+
+    A seeded permutation would not do: sites know the seed, and could undo it.
+    """
+    x = torch.cat([part.x for part in parts])
+    y = torch.cat([part.y for part in parts])
+    keys = [
+        hashlib.sha256(seed.to_bytes(8) + inputs.tobytes() + labels.tobytes()).digest()
+        for inputs, labels in zip(x.numpy(), y.numpy(), strict=True)
+    ]
+    order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), dtype=torch.int64)
+    if fold == 1 or not keys:
+        return Means(x[order], y[order])
+    groups = order.tensor_split(max(1, len(order) // fold))
+    return Means(*(torch.stack([rows[group].mean(0) for group in groups]) for rows in (x, y)))

@@ -1,0 +1,78 @@
+"""How a round's updates become one model."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fedmix_common.errors import DivergedError
+from fedmix_common.experiment import Experiment
+from fedmix_common.tensors.bundle import Bundle
+from fedmix_common.tensors.changes import BLOCK, Change, moved
+from fedmix_common.tensors.grid import GridSum
+
+_LARGEST_CHANGE = 2.0**40  # so that no sum or square of changes overflows
+
+
+def can_presum(experiment: Experiment) -> bool:
+    """Whether a worker may add up its clients. The defences must see each update themselves."""
+    return experiment.aggregate.rule == "mean" and experiment.aggregate.clip is None
+
+
+def make_rule(experiment: Experiment, base: Bundle) -> "GridSum | TrimmedMean":
+    match experiment.aggregate.rule:
+        case "mean":
+            return GridSum(base, experiment.clients_per_round)
+        case "median":
+            return TrimmedMean(base, 0.5)
+        case "trimmed":
+            return TrimmedMean(base, experiment.aggregate.trim)
+
+
+def clipped(changes: Sequence[Change], most: float) -> list[Change]:
+    """Scale the floating-point values down, in place, to an L2 norm of at most `most`."""
+    _check_range(changes)
+    floats = [change.values for change in changes if change.values.is_floating_point()]
+    # numpy's sum gives the same bits on any number of threads, and torch's does not.
+    blocks = (block.double().numpy() for values in floats for block in values.split(BLOCK))
+    norm = math.sqrt(math.fsum(np.square(block).sum() for block in blocks))
+    scale = most / max(norm, most)
+    return [
+        Change(change.values.mul_(scale), change.largest * scale)
+        if change.values.is_floating_point()
+        else change
+        for change in changes
+    ]
+
+
+class TrimmedMean:
+    """Each weight's mean without its extremes. Trimming half leaves the median.
+
+    Updates count equally, since a site's own word on its records would let it outvote the rest.
+    """
+
+    def __init__(self, base: Bundle, trim: float) -> None:
+        self._base = base
+        self._trim = trim
+        self._updates: list[Sequence[Change]] = []
+
+    def add(self, changes: Sequence[Change], records: int) -> None:
+        _check_range(changes)
+        self._updates.append(changes)
+
+    def result(self) -> Bundle:
+        count = len(self._updates)
+        cut = min(math.ceil(round(self._trim * count, 9)), (count - 1) // 2)
+        totals = []
+        for run in zip(*self._updates, strict=True):
+            blocks = zip(*(change.values.split(BLOCK) for change in run), strict=True)
+            kept = (np.sort(np.stack(block), axis=0)[cut : count - cut] for block in blocks)
+            sums = [rows.sum(axis=0, dtype=np.float64) for rows in kept]
+            totals.append(torch.from_numpy(np.concatenate(sums)))
+        return moved(self._base, totals, [count - 2 * cut] * len(totals))
+
+
+def _check_range(changes: Sequence[Change]) -> None:
+    if (largest := max(change.largest for change in changes)) > _LARGEST_CHANGE:
+        raise DivergedError(f"a weight moved by {largest:.3g}, too far to sum")

@@ -1,0 +1,123 @@
+"""Check what workers send back, and keep it only if all of it is sound."""
+
+import math
+from typing import Protocol
+
+from fedmix_common import limits
+from fedmix_common.data.records import Means
+from fedmix_common.errors import DivergedError
+from fedmix_common.evaluation import Score
+from fedmix_common.experiment import Experiment
+from fedmix_common.tensors.bundle import (
+    Bundle,
+    Layout,
+    MalformedError,
+    Spec,
+    layout_difference,
+    size_of,
+)
+from fedmix_common.tensors.changes import changes_from, magnitude
+from fedmix_common.tensors.codec import runs, unpack
+from fedmix_common.tensors.grid import GridSum, sum_layout
+from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_server.aggregation.rules import clipped, make_rule
+from fedmix_server.rounds.crew import Attempt
+
+_LARGEST_LOSS = 1e30  # leaves room to add losses up
+
+
+class Collector(Protocol):
+    def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
+        """Refuse a result by its header, before its bytes are read."""
+
+    def add(self, attempt: Attempt, result: pb.Result, bundle: Bundle) -> None:
+        """Take the result, or raise and change nothing. Runs off the event loop."""
+
+
+class UpdateCollector:
+    def __init__(self, experiment: Experiment, base: Bundle) -> None:
+        self.rule = make_rule(experiment, base)
+        self._base = base
+        self._clip = experiment.aggregate.clip
+        self._losses: list[tuple[float, int]] = []
+
+    def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
+        model = self._base.layout
+        _expect(layout, model if len(attempt.clients) == 1 else sum_layout(model))
+        if result.records != attempt.records:
+            raise MalformedError(f"it claims {result.records:,} records, not {attempt.records:,}")
+        _check_loss(result)
+
+    def add(self, attempt: Attempt, result: pb.Result, bundle: Bundle) -> None:
+        if len(attempt.clients) > 1:
+            assert isinstance(self.rule, GridSum)
+            self.rule.merge(bundle, attempt.records, len(attempt.clients))
+        else:
+            changes = changes_from(self._base, bundle)
+            self.rule.add(clipped(changes, self._clip) if self._clip else changes, attempt.records)
+        self._losses.append((result.loss, attempt.records))
+
+    @property
+    def loss(self) -> float:
+        total = math.fsum(loss * records for loss, records in self._losses)
+        return total / sum(records for _, records in self._losses)
+
+
+class MeansCollector:
+    def __init__(self, shape: tuple[int, ...], classes: int, most_bytes_each: int) -> None:
+        self.parts: dict[tuple[str, ...], Means] = {}
+        self._shape = shape
+        self._classes = classes
+        self._most_bytes_each = most_bytes_each
+
+    def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
+        if not layout:  # the clients are too small to share a mean
+            return
+        count = layout[0].shape[0] if layout[0].shape else 0
+        _expect(layout, means_layout(count, self._shape, self._classes))
+        if not 0 < count <= attempt.records:
+            raise MalformedError(f"it has {count:,} means of {attempt.records:,} records")
+        if size_of(layout) > self._most_bytes_each:
+            raise MalformedError(
+                f"its means are past the limit of {self._most_bytes_each:,} bytes; "
+                "raise means.group_size"
+            )
+
+    def add(self, attempt: Attempt, result: pb.Result, bundle: Bundle) -> None:
+        if not bundle.layout:
+            return
+        if not magnitude(runs(bundle)[0]) <= limits.MEAN_MAGNITUDE:
+            raise DivergedError(
+                f"a mean holds NaN, infinity or a value past {limits.MEAN_MAGNITUDE:,.0f}"
+            )
+        self.parts[attempt.clients] = Means(**unpack(bundle))
+
+
+class ScoreCollector:
+    def __init__(self) -> None:
+        self.scores: dict[str, Score] = {}
+
+    def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
+        _expect(layout, ())
+        if not result.correct <= result.records <= limits.SITE_RECORDS:
+            raise MalformedError(f"it claims {result.correct:,} of {result.records:,} correct")
+        _check_loss(result)
+
+    def add(self, attempt: Attempt, result: pb.Result, bundle: Bundle) -> None:
+        if result.records:
+            score = Score(result.records, result.correct, result.loss * result.records)
+            self.scores[attempt.worker] = score
+
+
+def means_layout(count: int, shape: tuple[int, ...], classes: int) -> Layout:
+    return Spec("x", "float32", (count, *shape)), Spec("y", "float32", (count, classes))
+
+
+def _expect(layout: Layout, expected: Layout) -> None:
+    if difference := layout_difference(layout, expected):
+        raise MalformedError(difference)
+
+
+def _check_loss(result: pb.Result) -> None:
+    if not abs(result.loss) <= _LARGEST_LOSS:
+        raise DivergedError(f"its loss is {result.loss}")

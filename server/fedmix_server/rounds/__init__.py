@@ -1,0 +1,1 @@
+"""Round logic: plain state machines with an injected clock."""

@@ -1,0 +1,65 @@
+"""Checkpoints: safetensors files named by their round and the checksum of their bytes."""
+
+import logging
+import re
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from fedmix_common.storage import write_atomically
+from fedmix_common.tensors.codec import pack, unpack
+from fedmix_server.aggregation.state import GlobalState
+
+log = logging.getLogger("fedmix")
+_NAME = re.compile(r"round-(\d+)-([0-9a-f]{8})\.safetensors")
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def save(self, state: GlobalState) -> None:
+        groups = {
+            "weights": unpack(state.weights),
+            "velocity": state.velocity,
+            "average": unpack(state.average) if state.average else {},
+        }
+        tensors = {
+            f"{group}/{name}": tensor for group in groups for name, tensor in groups[group].items()
+        }
+        content = safetensors.torch.save(tensors)
+        name = f"round-{state.round:06}-{zlib.crc32(content):08x}.safetensors"
+        write_atomically(self._folder / name, content)
+
+    def newest(self) -> GlobalState | None:
+        """The newest checkpoint that is whole."""
+        for round_number, checksum, path in sorted(self._files(), reverse=True):
+            content = path.read_bytes()
+            if zlib.crc32(content) == checksum:
+                return _state(round_number, safetensors.torch.load(content))
+            log.warning("The checkpoint %s is damaged, so an older one is used.", path)
+        return None
+
+    def rounds(self) -> list[int]:
+        return sorted(round_number for round_number, _, _ in self._files())
+
+    def keep_only(self, rounds: Collection[int]) -> None:
+        for round_number, _, path in self._files():
+            if round_number not in rounds:
+                path.unlink()
+
+    def _files(self) -> list[tuple[int, int, Path]]:
+        matches = ((_NAME.fullmatch(path.name), path) for path in self._folder.glob("round-*"))
+        return [(int(match[1]), int(match[2], 16), path) for match, path in matches if match]
+
+
+def _state(round_number: int, tensors: dict[str, Tensor]) -> GlobalState:
+    groups: dict[str, dict[str, Tensor]] = {"weights": {}, "velocity": {}, "average": {}}
+    for key, tensor in tensors.items():
+        group, _, name = key.partition("/")
+        groups[group][name] = tensor
+    average = pack(groups["average"]) if groups["average"] else None
+    return GlobalState(round_number, pack(groups["weights"]), groups["velocity"], average)

@@ -1,0 +1,151 @@
+"""A run's folder: what it holds, and whether an experiment may go on in it. It has no secrets."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+from pydantic import BaseModel, Field
+from torch import Tensor
+
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import ConflictError, InputError, StorageError
+from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.loading import flatten, from_keys, read_toml, to_toml
+from fedmix_common.storage import write_atomically
+from fedmix_common.tensors.codec import unpack
+from fedmix_server.aggregation.state import GlobalState
+from fedmix_server.storage.checkpoints import Checkpoints
+from fedmix_server.storage.lock import exclusive
+from fedmix_server.storage.metrics import MetricsLog
+
+FORMAT_VERSION = 1
+_OWN_NAMES = ("experiment.toml", "metrics.jsonl", "model.safetensors", "report.html", "checkpoints")
+
+
+class RunInfo(BaseModel):
+    """`run.json`."""
+
+    version: int = FORMAT_VERSION  # of the whole folder
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))
+    state: Literal["unfinished", "finished", "diverged", "failed"] = "unfinished"
+    error: str | None = None
+    fingerprint: str = ""  # of a benchmark's records and split
+    platforms: list[str] = []  # the workers' kinds of device, threads, precision and versions
+    data_schema: DataSchema | None = None
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.metrics = MetricsLog(self.path / "metrics.jsonl")
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._info = self.path / "run.json"
+        self._experiment = self.path / "experiment.toml"
+        self._model = self.path / "model.safetensors"
+
+    def info(self) -> RunInfo:
+        if not self._info.exists():
+            raise InputError(f"{self.path} is not a run folder: it has no run.json.")
+        try:
+            stored = json.loads(self._info.read_bytes())
+            if stored["version"] > FORMAT_VERSION:
+                raise StorageError(f"{self.path} is from a newer fedmix. Upgrade to open it.")
+            return RunInfo.model_validate(stored)
+        except (ValueError, KeyError, TypeError):
+            raise StorageError(f"{self._info} is damaged.") from None
+
+    def experiment(self) -> Experiment:
+        self.info()
+        return from_keys(flatten(read_toml(self._experiment)))
+
+    def schema(self) -> DataSchema:
+        if schema := self.info().data_schema:
+            return schema
+        raise InputError(f"The run in {self.path} has not started training.")
+
+    def weights(self) -> dict[str, Tensor]:
+        """The final model, or the newest checkpoint's if the run has not finished."""
+        if self.info().state == "finished" and self._model.exists():
+            try:
+                return safetensors.torch.load_file(self._model)
+            except safetensors.SafetensorError:
+                raise StorageError(f"{self._model} is damaged.") from None
+        if state := self.checkpoints.newest():
+            return unpack(state.delivered)
+        raise InputError(f"The run in {self.path} has not finished a round.")
+
+    def update(self, **changes: Any) -> None:
+        self._write_info(self.info().model_copy(update=changes))
+
+    def save_model(self, state: GlobalState) -> None:
+        write_atomically(self._model, safetensors.torch.save(unpack(state.delivered)))
+
+    def check_usable(self, experiment: Experiment) -> None:
+        """Refuse a folder that holds anything which `experiment` would overwrite."""
+        if not self._info.exists():
+            for name in _OWN_NAMES:
+                if (self.path / name).exists():
+                    raise ConflictError(
+                        f"{self.path} holds {name} but is not a run folder. Choose another --out."
+                    )
+        elif self._has_results() and (changes := _changes(self.experiment(), experiment)):
+            raise ConflictError(
+                f"{self.path} holds another experiment: {'; '.join(changes)}. "
+                "Only rounds may be raised. Choose another --out for a new run."
+            )
+
+    @contextmanager
+    def opened(self, experiment: Experiment, fingerprint: str) -> Iterator[None]:
+        """Hold the folder for one coordinator, to start or to resume `experiment`."""
+        with exclusive(self.path):
+            self.check_usable(experiment)
+            for partial in (*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")):
+                partial.unlink()
+            if not self._has_results():
+                self._write_info(RunInfo(fingerprint=fingerprint))
+            elif self.info().fingerprint != fingerprint:
+                raise ConflictError(
+                    f"The data has changed since the run in {self.path} began. "
+                    "Restore it, or choose another --out."
+                )
+            elif self.info().state != "finished" or experiment.rounds > self.experiment().rounds:
+                self.update(state="unfinished", error=None)
+            write_atomically(self._experiment, to_toml(experiment))
+            yield
+
+    def rewind(self) -> GlobalState | None:
+        """Return the state to resume from, and forget whatever was recorded after it."""
+        state = self.checkpoints.newest()
+        reached, recorded = state.round if state else 0, self.metrics.count()
+        if state is None and recorded > 2:
+            raise StorageError(
+                f"{self.path} has {recorded} rounds but no whole checkpoint, so it cannot resume. "
+                "Restore its checkpoints folder, or choose another --out."
+            )
+        if recorded < reached:
+            raise StorageError(
+                f"{self.path}/metrics.jsonl has lost rounds: it has {recorded} of {reached}. "
+                "Restore it, or choose another --out."
+            )
+        self.checkpoints.keep_only(range(reached + 1))
+        self.metrics.keep_first(reached)
+        return state
+
+    def _has_results(self) -> bool:
+        return bool(self.metrics.count() or self.checkpoints.rounds() or self._model.exists())
+
+    def _write_info(self, info: RunInfo) -> None:
+        write_atomically(self._info, info.model_dump_json(indent=2) + "\n")
+
+
+def _changes(stored: Experiment, wanted: Experiment) -> list[str]:
+    old, new = stored.resolved(), wanted.resolved()
+    return [
+        f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}"
+        for key in old | new
+        if old.get(key) != new.get(key) and not (key == "rounds" and new[key] > old[key])
+    ]
