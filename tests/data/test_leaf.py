@@ -17,6 +17,12 @@ def test_numbers_that_are_not_pixels_stay_as_they_are(tmp_path):
     assert (leaf.owners.tolist(), leaf.is_test.tolist()) == (["a", "a", "b"], [False, False, True])
 
 
+def test_the_order_of_users_and_the_spelling_of_labels_do_not_matter(tmp_path):
+    write_leaf(tmp_path / "all.json", {"b": ([[2], [3]], ["10", 10.0]), "a": ([[1]], [9])})
+    leaf = read_leaf(tmp_path)
+    assert (leaf.x.tolist(), leaf.y.tolist()) == ([[1], [2], [3]], [9, 10, 10])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_pixels_come_back_exactly(tmp_path, encoding):
     file = tmp_path / "images.json"
@@ -43,6 +49,7 @@ def test_text_becomes_symbols_in_the_texts_order(tmp_path):
         ('{"x": [[1, 2], [3]], "y": [0, 1]}', "equally long lists"),
         ('{"x": [[1, null]], "y": [0]}', "missing or infinite"),
         ('{"x": [[1, 2]], "y": [null]}', "not a number or a name"),
+        ('{"x": [[1, 2]], "y": [NaN]}', "not a number or a name"),
         ('{"x": ["a tweet"], "y": [0]}', "must be 80 characters"),
         ('{"x": [], "y": []}', "holds no records"),
         ("[]", 'needs lists "x" and "y"'),

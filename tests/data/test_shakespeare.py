@@ -72,6 +72,11 @@ def test_every_layout_of_the_same_text_gives_the_same_benchmark(roles, tmp_path)
         write_csv(tmp_path / "hub.csv", [HEADER, *WINDOW_ROWS], lineterminator="\n"),
         write_csv(tmp_path / "excel.csv", [HEADER, *WINDOW_ROWS, ("", "", ""), ()], "utf-8-sig"),
         write_csv(tmp_path / "shuffled.csv", [HEADER, *shuffled]),
+        write_csv(tmp_path / "semicolons.csv", [HEADER, *WINDOW_ROWS, ["  "]], delimiter=";"),
+        write_csv(
+            tmp_path / "tabs.csv", [["Character_ID ", "X", "Y"], *WINDOW_ROWS], delimiter="\t"
+        ),
+        write_csv(tmp_path / "quoted.csv", [HEADER, *WINDOW_ROWS], quoting=csv.QUOTE_ALL),
         tmp_path / "0000.parquet",
         tmp_path / "all.json",
     ]
@@ -120,7 +125,7 @@ def test_assembling_keeps_exactly_the_given_windows_even_in_a_refrain(picks, per
         ([("role", "text"), ("LEAR", "a" * 99)], "needs the columns"),
         ([("character_id", "text"), ("LEAR", "Howl")], "no role with more than 80"),
         ([("character_id", "text"), ("LEAR", "a" * 99)], "No record is left to evaluate on"),
-        ([], "Cannot read"),
+        ([], "needs the columns"),
     ],
 )
 def test_unusable_text_is_refused_with_the_cause(tmp_path, rows, message):

@@ -5,6 +5,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class Leaf:
 
     kind: Literal["image", "array", "text"]
     x: np.ndarray  # uint8 (1, side, side) images, float32 arrays, or uint8 indices into SYMBOLS
-    y: np.ndarray  # labels as the file gives them; for text, indices into SYMBOLS
+    y: np.ndarray  # labels, as numbers or names; for text, indices into SYMBOLS
     owners: np.ndarray  # each record's user
     is_test: np.ndarray  # all false without a test/ folder
 
@@ -62,7 +63,7 @@ def read_users(path: Path) -> Iterator[LeafUser]:
     train, test = leaf_files(path)
     found = False
     for file in train + test:
-        for name, data in _user_data(file).items():
+        for name, data in sorted(_user_data(file).items()):
             where = f"User {name} in {file}"
             x, y = (data.get(key) if isinstance(data, dict) else None for key in "xy")
             if not (isinstance(x, list) and isinstance(y, list) and len(x) == len(y)):
@@ -135,9 +136,9 @@ def _number_records(users: Iterator[LeafUser]) -> Leaf:
         inputs.append(_numbers(user))
         if inputs[-1].shape[1:] != inputs[0].shape[1:]:
             raise InputError(f"{user.where} has inputs of another size than the first user's.")
-        if not all(isinstance(label, int | float | str) for label in user.y):
+        if not all(map(_is_label, user.y)):
             raise InputError(f'{user.where} has a label in "y" that is not a number or a name.')
-        labels += user.y
+        labels += map(_whole_if_it_is, user.y)
         owners += [user.name] * len(user.y)
         is_test += [user.is_test] * len(user.y)
     rest = np.array(labels), np.array(owners, object), np.array(is_test)
@@ -146,6 +147,16 @@ def _number_records(users: Iterator[LeafUser]) -> Leaf:
         return Leaf("image", np.concatenate(inputs).reshape(-1, 1, side, side), *rest)
     floats = [part / np.float32(255) if part.dtype == np.uint8 else part for part in inputs]
     return Leaf("array", np.concatenate(floats), *rest)
+
+
+def _is_label(value: object) -> bool:
+    return isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
+
+
+def _whole_if_it_is(label: float | str) -> float | str:
+    """3, 3.0 and "3" are one class."""
+    whole = re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0)?", str(label))
+    return int(whole[1]) if whole else label
 
 
 def _numbers(user: LeafUser) -> np.ndarray:

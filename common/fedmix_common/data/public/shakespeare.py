@@ -55,7 +55,7 @@ def _read_tables(files: list[Path]) -> dict[str, Text]:
     scripts: dict[str, Script] = {}
     for file in files:
         for role, *cells in _rows(file):
-            if not role:
+            if not (role := role.strip()):
                 if any(cells):
                     raise InputError(f"{file} has text without a character_id: {cells[0]!r:.60}")
                 continue
@@ -79,31 +79,37 @@ def _csv_batches(file: Path) -> Iterator[Any]:
     import pyarrow
     from pyarrow import csv
 
-    as_text = dict.fromkeys(_WINDOW_COLUMNS + _ROLE_COLUMNS, pyarrow.string())
+    def skip_if_blank(row: Any) -> str:
+        return "error" if row.text.strip() else "skip"
+
     try:
-        with csv.open_csv(
+        with file.open(encoding="utf-8-sig") as stream:
+            header = stream.readline(4096)
+        separator = max(",;\t", key=header.count)
+        names = header.replace('"', "").strip("\n").split(separator)
+        columns = _columns(names, file)
+        yield from csv.open_csv(
             file,
-            csv.ReadOptions(use_threads=False),
-            csv.ParseOptions(newlines_in_values=True),
-            csv.ConvertOptions(column_types=as_text),
-        ) as reader:
-            columns = _columns(reader.schema.names, file)
-            for batch in reader:
-                yield batch.select(columns)
+            csv.ReadOptions(use_threads=False, skip_rows=1, column_names=names),
+            csv.ParseOptions(
+                delimiter=separator, newlines_in_values=True, invalid_row_handler=skip_if_blank
+            ),
+            csv.ConvertOptions(
+                include_columns=columns, column_types=dict.fromkeys(columns, pyarrow.string())
+            ),
+        )
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise InputError(
-            f"Cannot read {file}. It must be UTF-8 text with commas between cells, and the column "
-            f"names on its first line. ({error})"
-        ) from None
+        raise InputError(f"Cannot read {file} as a CSV file in UTF-8: {error}") from None
 
 
 def _columns(names: list[str], file: Path) -> list[str]:
+    plain = [name.strip().lower() for name in names]
     for columns in (_WINDOW_COLUMNS, _ROLE_COLUMNS):
-        if all(names.count(name) == 1 for name in columns):
-            return columns
+        if all(plain.count(name) == 1 for name in columns):
+            return [names[plain.index(name)] for name in columns]
     raise InputError(
         f"{file} needs the columns character_id, x and y, or character_id and text, but it has "
-        f"{names!r:.200}. A CSV file must name them on its first line, with commas between."
+        f"{names!r:.200}. A CSV file must name them on its first line."
     )
 
 
