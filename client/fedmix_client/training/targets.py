@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedmix_common.errors import InputError
+
 
 class Targets(NamedTuple):
     """Each row of `total` is a distribution. `local` is the part due to the record's own label."""
@@ -18,13 +20,19 @@ class Targets(NamedTuple):
         return Targets(self.labels[rows], self.total[rows], self.local[rows], self.log_prior)
 
     def adjusted(self, logits: Tensor) -> Tensor:
+        if logits.shape != self.total.shape:  # or they might broadcast
+            raise InputError(
+                f"The model gives logits of shape {tuple(logits.shape)}, so {logits.shape[-1]} "
+                f"classes, but the labels have {self.total.shape[1]}."
+            )
         return logits if self.log_prior is None else logits + self.log_prior
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
+        adjusted = self.adjusted(logits)
         if self.log_prior is None:
             weighted = logits.log_softmax(1) * self.total
         else:
-            weighted = self.adjusted(logits).log_softmax(1) * self.local
+            weighted = adjusted.log_softmax(1) * self.local
             weighted = weighted.addcmul(logits.log_softmax(1), self.total - self.local)
         return weighted.sum() / -len(logits)
 

@@ -18,11 +18,13 @@ from fedmix_client.training.release import noise_pool, release_means
 from fedmix_client.training.sgd import Sgd
 from fedmix_client.training.tangent import Lineariser, widen
 from fedmix_client.training.targets import mixed_targets, plain_targets
+from fedmix_client.training.weights import GlobalWeights
 from fedmix_common.data.records import Means, Share
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.evaluation import Score, evaluate
 from fedmix_common.experiment import Experiment
 from fedmix_common.models import mean_shape
+from fedmix_common.models.builtin import BUILT_IN
 from fedmix_common.seeds import derive_seed, random_for, seeded_torch
 
 
@@ -45,18 +47,16 @@ class Trainer:
         self.precision: str = "bf16" if experiment.train.precision == "bf16" else "fp32"
         self._experiment, self._schema, self._device = experiment, schema, device
         self._model = model.to(device)
-        if not experiment.model.is_custom and isinstance(model, nn.Sequential):
+        if experiment.model.name in BUILT_IN:  # other models may `view` the usual layout
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._cut = cut_for(experiment, schema, model)
         self._prepare = Preparer(schema, device, experiment.train.augment)
         self._batch_norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
-        # Buffers outside the state_dict must not carry anything from client to client either.
-        self._global = {name: own.detach().clone() for name, own in self._tensors().items()}
+        self._global = GlobalWeights(model)
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Set the round's global weights."""
-        self._model.load_state_dict(state)  # checks names and shapes
-        self._copy(self._global, state)
+        self._global.load(state)
 
     def train(
         self,
@@ -69,7 +69,7 @@ class Trainer:
     ) -> Trained:
         """Train from the global weights. The result does not depend on any earlier call."""
         experiment, train = self._experiment, self._experiment.train
-        self._restore()
+        self._global.restore()
         mixing = self._mixing(client, round_number, share, pool, everyone)
         self._model.train()
         if min(len(share), train.batch_size) == 1:  # one record has no batch statistics
@@ -109,7 +109,7 @@ class Trainer:
         """What a client sends. A site gives its own `groups`, and may give its noise's source."""
         encode = None
         if isinstance(self._cut, HiddenCut):
-            self._restore()
+            self._global.restore()
             encode = self._cut.encode_records
         return release_means(
             self._experiment, self._schema, client, round_number, share, encode, groups, secret
@@ -117,7 +117,7 @@ class Trainer:
 
     def evaluate(self, share: Share) -> Score:
         """The score of the global weights."""
-        self._restore()
+        self._global.restore()
         return evaluate(self._model, self._schema, share)
 
     def _mixing(
@@ -181,7 +181,8 @@ class Trainer:
 
     def _arithmetic(self) -> AbstractContextManager[object]:
         if self.precision == "bf16":
-            return torch.autocast(self._device.type, torch.bfloat16)
+            # A cast that was cached while a partner was encoded would carry no gradient.
+            return torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)
         return nullcontext()
 
     def _log_prior(self, share: Share) -> Tensor | None:
@@ -189,15 +190,3 @@ class Trainer:
             return None
         counts = share.records.y[share.rows].bincount(minlength=len(self._schema.classes))
         return (counts / len(share) + 0.01).log().to(self._device)
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return dict(self._model.named_parameters()) | dict(self._model.named_buffers())
-
-    def _restore(self) -> None:
-        self._copy(self._tensors(), self._global)
-
-    @staticmethod
-    @torch.no_grad()
-    def _copy(to: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
-        for name in to.keys() & source.keys():
-            to[name].copy_(source[name])

@@ -30,33 +30,45 @@ def rule(*functions: Function, in_place: tuple[Function, ...] = ()) -> Callable[
 class Dual(Tensor):
     """It has no data of its own, so code that gets around the rules fails, and never misleads."""
 
-    pair: tuple[Tensor, Tensor]  # the tangent has one row while the whole batch shares it
-    owes_relu: bool  # a ReLU is put off, in case pooling follows and leaves it less to do
+    _pair: tuple[Tensor, Tensor]  # the tangent has one row while the whole batch shares it
+    # A bias and then a ReLU may be put off, in case pooling follows and leaves them less to do.
+    owed_bias: Tensor | None
+    owes_relu: bool
     _writes: list[int]  # counts in-place writes to this tensor and its views, which share the list
     _writes_seen: int
 
-    @staticmethod
-    def __new__(cls: type[Self], value: Tensor, tangent: Tensor, owes_relu: bool = False) -> Self:  # type: ignore[misc]
-        dual = Tensor._make_wrapper_subclass(
+    def __new__(cls, value: Tensor, *_: Any, **__: Any) -> Self:
+        return Tensor._make_wrapper_subclass(
             cls, value.shape, dtype=value.dtype, device=value.device
         )
-        dual.pair, dual.owes_relu = (value, tangent), owes_relu
-        dual._writes, dual._writes_seen = [0], 0
-        return dual
 
-    def __init__(self, value: Tensor, tangent: Tensor, owes_relu: bool = False) -> None:
-        pass
+    def __init__(
+        self,
+        value: Tensor,
+        tangent: Tensor,
+        owed_bias: Tensor | None = None,
+        owes_relu: bool = False,
+    ) -> None:
+        self._pair, self.owed_bias, self.owes_relu = (value, tangent), owed_bias, owes_relu
+        self._writes, self._writes_seen = [0], 0
 
-    def settled(self, relu: bool = True) -> tuple[Tensor, Tensor]:
-        """The value and the tangent, which may still be shared."""
+    def unsettled(self) -> tuple[Tensor, Tensor]:
+        """The value and the tangent before what they are owed."""
         if self._writes[0] != self._writes_seen:
             raise NoRule("a tensor that was changed through a view")
-        if self.owes_relu and relu:
-            value = self.pair[0].relu()
+        return self._pair
+
+    def settled(self) -> tuple[Tensor, Tensor]:
+        """The value and the tangent, which may still be shared."""
+        value, tangent = self.unsettled()
+        if self.owed_bias is not None:
+            value = value + self.owed_bias
+        if self.owes_relu:
+            value = value.relu()
             # The mask is constant, so detaching spares the backward pass a tensor of zeros.
-            tangent = torch.ops.aten.threshold_backward.default(self.pair[1], value.detach(), 0)
-            self.pair, self.owes_relu = (value, tangent), False
-        return self.pair
+            tangent = torch.ops.aten.threshold_backward.default(tangent, value.detach(), 0)
+        self._pair, self.owed_bias, self.owes_relu = (value, tangent), None, False
+        return self._pair
 
     @property
     def value(self) -> Tensor:
@@ -73,7 +85,11 @@ class Dual(Tensor):
         return view
 
     def _overwrite(self, result: "Dual") -> "Dual":
-        self.pair, self.owes_relu = result.pair, result.owes_relu
+        self._pair, self.owed_bias, self.owes_relu = (
+            result._pair,
+            result.owed_bias,
+            result.owes_relu,
+        )
         self._writes_seen = self._writes[0] = self._writes[0] + 1
         return self
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedmix_client.training.cut import Cut
-from fedmix_client.training.tangent import layers, recurrent, tensors  # noqa: F401  (the rules)
 from fedmix_client.training.tangent.dual import Dual, NoRule
 
 _log = logging.getLogger(__name__)
@@ -77,12 +76,14 @@ class Lineariser:
         """The logits when what crosses the cut is scaled, and their derivative from there."""
         if self.carry and not self._is_hooked:
             before = [(owner, name, now, now.clone()) for owner, name, now in self._buffers()]
+            draws = torch.get_rng_state()
             try:
                 return self._carried(x, scale, direction)
             except Exception as error:  # if the fault is the model's, it recurs below
                 _log.debug("FedMix takes the general path: %r", error)
                 for owner, name, buffer, old in before:  # statistics must move once a step
-                    setattr(owner, name, buffer.detach().copy_(old))
+                    setattr(owner, name, buffer.copy_(old))
+                torch.set_rng_state(draws)
         self.carry = False
         return self._differentiated(x, scale, direction)
 

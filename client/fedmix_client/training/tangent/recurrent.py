@@ -46,6 +46,7 @@ def _layer(
 ) -> tuple[Tensor, Tensor]:
     """Sequences are (time, value or tangent, batch, width), so that one product serves both."""
     driven = F.linear(inputs, w_in)
+    w_hidden = w_hidden.to(driven.dtype)  # under autocast: once, not at each position
     if biases:
         bias = biases[0] + biases[1]
         driven = driven + torch.stack([bias, torch.zeros_like(bias)])[:, None]

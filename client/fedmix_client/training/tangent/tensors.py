@@ -25,7 +25,7 @@ def _value(x: Any) -> Any:
 @rule(*(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")))
 @rule(torch.zeros_like, torch.ones_like, torch.randn_like)
 def _constant(func: Function, x: Dual, *args: Any, **kwargs: Any) -> Any:
-    return func(x.pair[0], *args, **kwargs)
+    return func(x.unsettled()[0], *args, **kwargs)
 
 
 @rule(*_named("mean", "sum", "neg", "clone", "flip", "roll", "repeat"), F.interpolate)

@@ -1,0 +1,49 @@
+"""A trainer on a few records and a model small enough to check by hand."""
+
+import torch
+from torch import nn
+
+from fedmix_client.training.trainer import Trainer
+from fedmix_common.data.records import Records, Share
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.experiment.loading import from_keys
+from fedmix_common.models import build_model
+
+
+def schema_of(shape, classes=2, kind="array", mean=0.0, std=1.0):
+    names = tuple(map(str, range(classes)))
+    return DataSchema(kind=kind, input_shape=shape, classes=names, mean=(mean,), std=(std,))
+
+
+def share_of(x, y):
+    return Share(Records(torch.as_tensor(x), torch.as_tensor(y)), torch.arange(len(y)))
+
+
+def random_share(count, shape, classes=2, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(count, *shape, generator=generator)
+    return share_of(x, torch.randint(classes, (count,), generator=generator))
+
+
+def trainer_of(settings, schema, make=None):
+    """The trainer, and a model of its own with the same initial weights."""
+    experiment = from_keys({"train.epochs": 1, "train.lr": 1.0, **settings})
+    factory = make and (lambda shape, classes: make())
+    model, twin = (build_model(experiment, schema, factory) for _ in range(2))
+    return Trainer(experiment, schema, model, torch.device("cpu")), twin
+
+
+def train(trainer, share, pool=None, everyone=None, client="a", round_number=1):
+    trained = trainer.train(client, round_number, share, pool, everyone, lambda: False)
+    return {name: own.clone() for name, own in trained.state.items()}, trained.loss
+
+
+class Scalar(nn.Module):
+    """One weight, which starts at 1. The logits are (w x^2, 0)."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return torch.cat([self.w * x * x, torch.zeros_like(x)], 1)

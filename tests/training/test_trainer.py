@@ -1,0 +1,173 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from fedmix_client.training import batches
+from fedmix_client.training.trainer import Interrupted
+from fedmix_common.data.records import Means
+from fedmix_common.errors import DivergedError
+from support.networks import CARRIED, DIFFERENTIATED, Custom, around
+from support.tiny import Scalar, random_share, schema_of, share_of, train, trainer_of
+
+IMAGES = schema_of((2, 6, 6), 3, "image")
+POOL = Means(torch.linspace(-1, 1, 288).view(4, 2, 6, 6), torch.eye(3)[[0, 1, 2, 0]])
+
+
+def images(count, seed=0):
+    return random_share(count, IMAGES.input_shape, 3, seed)
+
+
+def test_the_update_is_torchs_sgd():
+    settings = {"train.lr": 0.1, "train.momentum": 0.9, "train.weight_decay": 0.01}
+    settings |= {"method.name": "fedavg", "train.epochs": 4}
+    trainer, model = trainer_of(settings, IMAGES, CARRIED["batch norm"])
+    share = images(8)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+    for _ in range(4):
+        optimiser.zero_grad()
+        F.cross_entropy(model(share.records.x), share.records.y).backward()
+        optimiser.step()
+    torch.testing.assert_close(train(trainer, share)[0], dict(model.state_dict()))
+
+
+def remembering():
+    def forward(m, x):
+        m.calls += 1
+        return x * m.calls.clone()
+
+    layer = Custom(forward)
+    layer.register_buffer("calls", torch.zeros(()), persistent=False)
+    return around(layer)
+
+
+@pytest.mark.parametrize("make", [CARRIED["dropout"], DIFFERENTIATED["branching"], remembering])
+def test_a_result_does_not_depend_on_earlier_work(make):
+    settings = {"train.lr": 0.1, "train.augment": True, "train.momentum": 0.5, "method.mu": 0.1}
+    (fresh, _), (used, model) = (trainer_of(settings, IMAGES, make) for _ in range(2))
+    start = {name: own.clone() for name, own in model.state_dict().items()}
+    used.load(train(used, images(13, seed=1), POOL, client="b")[0])
+    used.evaluate(images(3))
+    used.load(model.state_dict())
+    train(used, images(1), POOL, client="c")
+    wanted = train(fresh, images(25), POOL)
+    torch.testing.assert_close(train(used, images(25), POOL), wanted, rtol=0, atol=0)
+    torch.testing.assert_close(dict(model.state_dict()), start, rtol=0, atol=0)
+    assert train(used, images(25), POOL, round_number=2)[1] != wanted[1]
+
+
+def test_evaluation_and_hidden_means_use_the_loaded_weights():
+    trainer, model = trainer_of({"method.layer": "1"}, IMAGES, CARRIED["smooth"])
+    share = images(7)
+    model.load_state_dict(train(trainer, share)[0])
+    trainer.load(model.state_dict())
+    train(trainer, share)
+    hidden = model[:2](share.records.x).mean(0, keepdim=True)
+    torch.testing.assert_close(trainer.means("a", 2, share).x, hidden)
+    train(trainer, share)
+    loss = F.cross_entropy(model(share.records.x), share.records.y)
+    assert trainer.evaluate(share).loss == pytest.approx(loss.item())
+
+
+@pytest.mark.parametrize("count", [1, 9, 11])
+@pytest.mark.parametrize("method", ["fedavg", "localmix", "fedmix"])
+@pytest.mark.parametrize("name", ["smooth", "batch norm 1d"])
+def test_small_clients_train(name, method, count):
+    trainer, model = trainer_of({"method.name": method, "train.lr": 0.1}, IMAGES, CARRIED[name])
+    state, loss = train(trainer, images(count), POOL)
+    assert 0 < loss < 3
+    assert not any(torch.equal(state[n], p) for n, p in model.named_parameters() if p.dim() > 1)
+
+
+@pytest.mark.parametrize(("norm", "distinct"), [(nn.Identity, 1), (nn.BatchNorm2d, 4)])
+def test_only_batch_norm_gets_a_mean_for_each_record(norm, distinct):
+    seen = []
+
+    def make():
+        model = around(norm(4))
+        model.register_forward_pre_hook(lambda layer, given: seen.append(given[0]))
+        return model
+
+    trainer, _ = trainer_of({"method.name": "naivemix", "train.batch_size": 50}, IMAGES, make)
+    train(trainer, share_of(torch.zeros(50, 2, 6, 6), [0] * 50), POOL)
+    assert len(seen[-1].unique(dim=0)) == distinct
+
+
+def test_frozen_and_unused_parameters_stay_as_they_are():
+    def make():
+        model = CARRIED["partly frozen"]()
+        model.unused = nn.Parameter(torch.ones(2))
+        return model
+
+    settings = {"train.weight_decay": 0.1, "train.momentum": 0.5, "method.mu": 0.1}
+    trainer, model = trainer_of(settings, IMAGES, make)
+    state, _ = train(trainer, images(12), POOL)
+    same = {name for name, own in model.state_dict().items() if torch.equal(own, state[name])}
+    assert same == {"unused", "0.weight", "0.bias"}
+
+
+@pytest.mark.parametrize("expand", ["logits", "loss"])
+@pytest.mark.parametrize("name", ["residual", "layer norm", "lstm", "hooked"])
+def test_bf16_stays_close_to_fp32(name, expand):
+    def update(precision):
+        settings = {"train.precision": precision, "method.expand": expand, "method.lam": 0.3}
+        trainer, model = trainer_of(settings, IMAGES, (CARRIED | DIFFERENTIATED)[name])
+        assert trainer.precision == precision
+        state, _ = train(trainer, images(10), POOL)
+        return torch.cat([(state[n] - p).flatten() for n, p in model.named_parameters()])
+
+    wide, narrow = update("fp32"), update("bf16")
+    assert narrow.dtype == torch.float32
+    assert 0 < (wide - narrow).norm() < 0.1 * wide.norm()
+
+
+def test_an_interruption_stops_between_steps():
+    trainer, _ = trainer_of({}, IMAGES, CARRIED["smooth"])
+    wanted = train(trainer, images(50), POOL)
+    with pytest.raises(Interrupted):
+        trainer.train("a", 1, images(50), POOL, None, iter([False, False, True]).__next__)
+    torch.testing.assert_close(train(trainer, images(50), POOL), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_an_overflow_is_blamed_on_the_rate(epochs):
+    settings = {"train.lr": 1e30, "train.epochs": epochs}
+    trainer, _ = trainer_of(settings, schema_of((1,)), Scalar)
+    with pytest.raises(DivergedError, match=r"round 1: client a.*train\.lr"):
+        train(trainer, share_of([[1e6]], [1]))
+
+
+def test_the_papers_formula_is_stopped_when_it_runs_away_and_ours_does_not():
+    share, pool = share_of([[1.0]], [1]), Means(torch.tensor([[-9.0]]), torch.tensor([[0.0, 1.0]]))
+    settings = {"method.lam": 0.2, "train.epochs": 20, "train.lr": 0.5}
+    paper, _ = trainer_of({**settings, "method.expand": "loss"}, schema_of((1,)), Scalar)
+    with pytest.raises(DivergedError, match="no lower bound"):
+        train(paper, share, pool)
+    assert train(trainer_of(settings, schema_of((1,)), Scalar)[0], share, pool)[1] >= 0
+
+
+@pytest.mark.parametrize(("allow_single", "last"), [(True, [10, 1]), (False, [10, 11])])
+def test_an_epoch_holds_each_record_once_across_blocks(allow_single, last):
+    blocks = list(batches.epoch_blocks(71, 10, 2**15, np.random.default_rng(0), allow_single))
+    drawn = [block.positions[batch] for block in blocks for batch in block.batches]
+    assert len(blocks) == 3
+    assert sorted(torch.cat(drawn).tolist()) == list(range(71))
+    assert [len(batch) for batch in drawn[-2:]] == last
+
+
+def test_augmentation_gives_every_shift_and_mirror_and_nothing_else():
+    image = torch.arange(1.0, 161).view(2, 8, 10)
+    padded = F.pad(image, [1] * 4)
+    crops = [padded[:, top : top + 8, left : left + 10] for top in range(3) for left in range(3)]
+    wanted = torch.stack(crops + [crop.flip(2) for crop in crops])
+    found = batches.crop_and_flip(image.expand(300, -1, -1, -1), np.random.default_rng(0))
+    assert torch.equal(found.unique(dim=0), wanted.unique(dim=0))
+
+
+def test_evaluation_is_never_augmented():
+    plain, augmented = (
+        trainer_of({"train.augment": on}, IMAGES, CARRIED["smooth"])[0] for on in (False, True)
+    )
+    assert plain.evaluate(images(9)) == augmented.evaluate(images(9))
+    assert train(plain, images(9))[1] != train(augmented, images(9))[1]
