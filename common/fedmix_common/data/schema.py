@@ -6,6 +6,24 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from fedmix_common.errors import InputError
+
+PIXEL_BOUNDS = (0.0, 255.0)
+
+
+class Column(BaseModel):
+    """A table's column: one input for a number, or one input for each of its categories."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    name: str
+    categories: tuple[str, ...] | None = None  # None for a number
+    bounds: tuple[float, float] | None = None
+
+    @property
+    def width(self) -> int:
+        return 1 if self.categories is None else len(self.categories)
+
 
 class DataSchema(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -18,6 +36,14 @@ class DataSchema(BaseModel):
     std: tuple[float, ...] = ()
     # Limits on stored values that hold for any record. Differential privacy needs them.
     bounds: tuple[float, float] | None = None
+    # Only for tables, whose kind is "array". A column's own bounds come before `bounds`.
+    columns: tuple[Column, ...] = ()
+    label: str | None = None
+
+    @property
+    def holds_pixels(self) -> bool:
+        """Whether stored inputs are what an image file holds: values from 0 to 255."""
+        return self.kind == "image" and self.bounds == PIXEL_BOUNDS
 
     def standardise(self, x: Tensor) -> Tensor:
         """Turn a batch of stored inputs into the model's inputs."""
@@ -27,3 +53,25 @@ class DataSchema(BaseModel):
         mean = torch.tensor(self.mean, device=x.device).view(shape)
         std = torch.tensor(self.std, device=x.device).view(shape)
         return (x.float() - mean) / std
+
+    def limits(self) -> list[tuple[float, float]]:
+        """The bounds of each entry of an input's first axis, or one pair for all."""
+        if self.kind == "text":
+            raise InputError("A privacy budget cannot protect overlapping text windows.")
+        if not self.columns:
+            if self.bounds is None:
+                raise InputError(
+                    "A privacy budget needs limits on the inputs that are declared in advance. "
+                    "Set data.bounds = [LOWEST, HIGHEST] in the experiment."
+                )
+            return [self.bounds]
+        limits = []
+        for column in self.columns:
+            bounds = column.bounds or self.bounds if column.categories is None else (0.0, 1.0)
+            if bounds is None:
+                raise InputError(
+                    f"A privacy budget needs limits on column {column.name!r} that are declared "
+                    "in advance. Add its [LOWEST, HIGHEST] to data.bounds in the experiment."
+                )
+            limits += [bounds] * column.width
+        return limits

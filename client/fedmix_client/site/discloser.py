@@ -1,0 +1,243 @@
+"""Makes a site's one release, or finds the one that it made before."""
+
+import hashlib
+import hmac
+import logging
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmix_client.privacy import private_means, private_names
+from fedmix_client.site import ledger
+from fedmix_client.site.ledger import Entry
+from fedmix_client.site.policy import SitePolicy
+from fedmix_client.site.release import Release, check_size, covering_groups, exact_means
+from fedmix_client.site.secret import site_secret
+from fedmix_client.site.terms import (
+    LARGEST_HOLDOUT,
+    Terms,
+    budget_for,
+    check_grouping,
+    grouping_for,
+    obstacle,
+)
+from fedmix_common.data.agreement import declared_names
+from fedmix_common.data.description import MAX_DESCRIPTION_BYTES, SiteDescription
+from fedmix_common.data.files import describing
+from fedmix_common.data.files.contents import Array, Contents
+from fedmix_common.data.files.encoding import encode, split_rows
+from fedmix_common.data.names import key_of
+from fedmix_common.data.records import Means, Records, Share
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError, RefusedError
+from fedmix_common.experiment import Experiment
+
+if TYPE_CHECKING:
+    from fedmix_common.data.files.tables import Table
+
+log = logging.getLogger(__name__)
+
+_NAMES_EPSILON, _NAMES_DELTA = 0.25, 0.5  # shares of the budget, where classes are not declared
+
+
+class Discloser:
+    entry: Entry
+    rows: tuple[Array, Array]  # for training and for testing
+
+    def __init__(
+        self,
+        contents: Contents,
+        path: str | None,
+        policy: SitePolicy,
+        experiment: Experiment,
+        *,
+        dry: bool,
+    ) -> None:
+        self._contents, self._experiment, self._dry = contents, experiment, dry
+        self._secret = site_secret()
+        self._decoded: dict[tuple[int, ...], Array] = {}
+        keyed = (
+            hashlib.blake2s(record, key=self._secret, digest_size=8).digest()
+            for record in contents.inputs.hashes.tolist()
+        )
+        self._order = np.argsort(np.frombuffer(b"".join(keyed), "<u8"))
+        self._records = contents.inputs.hashes.view("<i8")[::2]
+        terms = self._wanted_terms(policy)
+        with ledger.locked():
+            earlier = ledger.matches(self._records, path)
+            spent = any(match.entry.consent_id == policy.consent_id for match in earlier)
+            if earlier and self._stands(earlier[-1], terms, policy.allow_new_release and not spent):
+                self.entry = earlier[-1].entry
+                self.rows = self._split(self.entry.terms)
+            else:
+                generation = earlier[-1].entry.generation + 1 if earlier else 0
+                self.rows = self._split(terms)
+                self._save(self._new_entry(terms, generation, path, policy.consent_id))
+
+    def random(self, *purpose: object) -> np.random.Generator:
+        """Draws that only the site can know, and that are the same each time it asks."""
+        message = repr((self._contents.digest, *purpose)).encode()
+        return np.random.default_rng(int.from_bytes(hmac.digest(self._secret, message, "sha256")))
+
+    def stored(self, schema: DataSchema, *, keep_missing: bool = False) -> Array:
+        if schema.columns:
+            return encode(self._contents, schema, keep_missing=keep_missing)
+        if schema.input_shape not in self._decoded:
+            self._decoded = {schema.input_shape: encode(self._contents, schema)}
+        return self._decoded[schema.input_shape]
+
+    def release(self) -> Release:
+        with ledger.locked():
+            self.entry, means = ledger.reread(self.entry)
+            if means is not None and self.entry.layout:
+                return Release(self.entry.layout, means)
+            entry = self._with_grouping()
+            release = self._new_release(entry)
+            self._save(entry.model_copy(update={"layout": release.layout}), release.means)
+            return release
+
+    def fixed_groups(self) -> list[Tensor]:
+        """Positions among the training rows."""
+        with ledger.locked():
+            self.entry, _ = ledger.reread(self.entry)
+            if self.entry.grouping is None:
+                self._save(self._with_grouping())
+        return self._groups(self.entry)
+
+    def _wanted_terms(self, policy: SitePolicy) -> Terms:
+        contents, data = self._contents, self._experiment.data
+        is_table = not contents.inputs.shape
+        return Terms(
+            floor=policy.min_group,
+            holdout=min(data.holdout, LARGEST_HOLDOUT),
+            budget=budget_for(policy, self._experiment),
+            label=contents.label_column and key_of(contents.label_column),
+            columns=describing.input_columns(cast("Table", contents.inputs), data)
+            if is_table
+            else {},
+        )
+
+    def _stands(self, match: ledger.Match, terms: Terms, has_consent: bool) -> bool:
+        """Whether the earlier release is sent again. If it can be neither sent nor replaced, refuse."""
+        entry, experiment = match.entry, self._experiment
+        reason = obstacle(entry.terms, terms)
+        if match.overlap < 0.5:
+            reason = "most of the records have changed"
+        changes = {
+            "the records": entry.digest != self._contents.digest,
+            "the holdout, columns, floor or budget": entry.terms != terms,
+            "the grouping": experiment.shares_means
+            and entry.grouping not in (None, grouping_for(experiment, terms.floor)),
+            "the image size": entry.description.pixels
+            and entry.layout is not None
+            and experiment.data.image_size not in (None, entry.layout.input_shape[1]),
+        }
+        changed = " and ".join(what for what, differs in changes.items() if differs)
+        if has_consent and (reason or changed):
+            return False
+        if reason:
+            raise RefusedError(
+                f"This site's earlier release cannot serve this run: {reason}. Differences between "
+                "releases can expose records. To consent to one more, pass --allow-new-release."
+            )
+        if changed:
+            log.warning(
+                "Sending this site's earlier release again, although %s changed since. "
+                "To consent to a new one, pass --allow-new-release.",
+                changed,
+            )
+        return True
+
+    def _split(self, terms: Terms) -> tuple[Array, Array]:
+        # Not by class: under a budget, the split must not depend on what the records hold.
+        everyone = np.zeros_like(self._order)
+        train, test = split_rows(self._contents, terms.holdout, self._order, everyone)
+        if len(test) < terms.floor and self._contents.is_test is None:
+            return self._order, test[:0]
+        return train, test
+
+    def _new_entry(self, terms: Terms, generation: int, path: str | None, consent_id: str) -> Entry:
+        data, train = self._experiment.data, self.rows[0]
+        site = describing.outline(self._contents, train, terms.floor, data)
+        if terms.budget:
+            site = self._within_budget(site, terms, generation)
+        elif site.kind != "text":
+            x = self.stored(describing.own_schema(site, data), keep_missing=True)
+            scales = describing.measure(x, train, terms.floor)
+            site = describing.with_scales(site, [describing.rounded(scale) for scale in scales])
+        if len(site.model_dump_json().encode()) > MAX_DESCRIPTION_BYTES:
+            raise InputError("The data has too many columns, classes or categories to describe.")
+        return Entry(
+            name=f"{self._contents.digest[:24]}-{generation}",
+            generation=generation,
+            consent_id=consent_id,
+            path=path,
+            digest=self._contents.digest,
+            terms=terms,
+            description=site,
+            spent_on_names=bool(terms.budget and not data.classes),
+        )
+
+    def _within_budget(
+        self, site: SiteDescription, terms: Terms, generation: int
+    ) -> SiteDescription:
+        """No scales and no categories. The classes are the declared ones, or picked with noise."""
+        data, budget = self._experiment.data, terms.budget
+        assert budget
+        describing.own_schema(site, data, declared=True).limits()
+        if data.classes:
+            classes = declared_names(data.classes, "data.classes")
+        else:
+            counts = self._contents.known_labels.counts()
+            epsilon, delta = budget.epsilon * _NAMES_EPSILON, budget.delta * _NAMES_DELTA
+            rng = self.random("names", generation, terms)
+            classes = tuple(private_names(counts, terms.floor, epsilon, delta, rng))
+        columns = tuple(column.model_copy(update={"categories": ()}) for column in site.columns)
+        return site.model_copy(update={"classes": classes, "columns": columns})
+
+    def _with_grouping(self) -> Entry:
+        if self.entry.grouping:
+            return self.entry
+        check_grouping(self._experiment, self.entry.terms.budget)
+        grouping = grouping_for(self._experiment, self.entry.terms.floor)
+        return self.entry.model_copy(update={"grouping": grouping})
+
+    def _groups(self, entry: Entry) -> list[Tensor]:
+        assert entry.grouping
+        labels = self._contents.known_labels.among(entry.description.classes)[self.rows[0]]
+        rng = self.random("groups", entry.generation)
+        return covering_groups(torch.from_numpy(labels), entry.grouping, entry.terms.floor, rng)
+
+    def _new_release(self, entry: Entry) -> Release:
+        budget, groups = entry.terms.budget, self._groups(entry)
+        layout = describing.own_schema(
+            entry.description, self._experiment.data, declared=bool(budget)
+        )
+        check_size(len(groups), layout)
+        # Records of classes that the site keeps to itself get an extra class, which is not sent.
+        named = len(layout.classes)
+        y = self._contents.known_labels.among(layout.classes) % (named + 1)
+        x = self.stored(layout, keep_missing=True)
+        share = Share(
+            Records(torch.from_numpy(x), torch.from_numpy(y)), torch.from_numpy(self.rows[0])
+        )
+        wider = layout.model_copy(update={"classes": (*layout.classes, "")})
+        if layout.kind == "text":
+            wider = layout
+        if budget:
+            epsilon = budget.epsilon * (1 - _NAMES_EPSILON * entry.spent_on_names)
+            delta = budget.delta * (1 - _NAMES_DELTA * entry.spent_on_names)
+            rng = self.random("noise", entry.generation, entry.terms, entry.grouping, layout)
+            means = private_means(share, groups, wider, epsilon, delta, rng)
+            return Release(layout, Means(means.x, means.y[:, :named]))
+        means = exact_means(share, groups, wider, entry.terms.floor)
+        total = means.y[:, :named].sum(1, keepdim=True)
+        kept = total[:, 0] > 0
+        return Release(layout, Means(means.x[kept], (means.y[:, :named] / total)[kept]))
+
+    def _save(self, entry: Entry, means: Means | None = None) -> None:
+        if not self._dry:
+            ledger.write(entry, self._records, means)
+        self.entry = entry

@@ -1,0 +1,65 @@
+"""Whether a run's schema, which comes from the coordinator, can express a site's data."""
+
+import math
+
+from fedmix_common.data.description import MAX_INPUT_VALUES, SiteDescription
+from fedmix_common.data.names import by_key, key_of, listed, positions
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError, RefusedError
+from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, Data
+
+
+def check_fit(site: SiteDescription, schema: DataSchema, data: Data) -> None:
+    _check_limits(schema)
+    if site.pixels:
+        fits = schema.holds_pixels
+    elif site.columns:
+        fits = bool(schema.columns)
+    else:
+        fits = (site.kind, site.shape, ()) == (schema.kind, schema.input_shape, schema.columns)
+    if not fits:
+        inputs = "a table" if schema.columns else f"{schema.kind}s of shape {schema.input_shape}"
+        raise InputError(f"This site holds {site.summary}, but the run is on {inputs}.")
+    if site.columns:
+        _check_columns(site, schema, data)
+
+
+def _check_limits(schema: DataSchema) -> None:
+    shape = schema.input_shape
+    scales = {1, *shape[:1]} if schema.kind != "text" else {0}
+    is_sound = (
+        min(shape, default=0) >= 1
+        and math.prod(shape) <= MAX_INPUT_VALUES
+        and 2 <= len(schema.classes) <= MAX_CLASSES
+        and {len(schema.mean), len(schema.std)} <= scales
+        and all(std > 0 for std in schema.std)
+        and (not schema.columns or shape == (sum(column.width for column in schema.columns),))
+        and len({key_of(column.name) for column in schema.columns}) == len(schema.columns)
+        and (schema.kind != "image" or len(shape) == 3)
+        and (not schema.holds_pixels or (shape[0] in (1, 3) and max(shape) <= MAX_IMAGE_SIDE))
+    )
+    if not is_sound:
+        raise RefusedError("The coordinator's data schema is malformed or past a site's limits.")
+
+
+def _check_columns(site: SiteDescription, schema: DataSchema, data: Data) -> None:
+    if key_of(site.label) != key_of(schema.label):
+        raise InputError(f"This site's label is {site.label!r}, but the run's is {schema.label!r}.")
+    ignored = {key_of(name) for name in data.ignore or ()}
+    ours = {key_of(column.name): column for column in site.columns}
+    theirs = {key_of(column.name): column for column in schema.columns}
+    if lacking := [column.name for key, column in theirs.items() if key not in ours]:
+        raise InputError(f"The run has columns that this site lacks: {listed(lacking)}.")
+    if extra := [ours[key].name for key in ours if key not in theirs.keys() | ignored]:
+        raise InputError(f"This site has columns that the run lacks: {listed(extra)}. Remove them.")
+    for key, column in theirs.items():
+        kind, own = "number" if column.categories is None else "category", ours[key]
+        if own.kind not in (kind, "empty"):
+            raise InputError(f"Column {own.name!r} is a {own.kind} here, but a {kind} in the run.")
+        places = positions(own.categories, column.categories or ())
+        unknown = [name for name, place in zip(own.categories, places, strict=True) if place < 0]
+        if unknown and key not in by_key(data.categories):
+            raise InputError(
+                f"Column {own.name!r} holds {listed(unknown)} here, but the run knows only "
+                f"{listed(column.categories or ())}. Use those, or start a run with this site."
+            )

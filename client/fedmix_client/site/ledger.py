@@ -1,0 +1,103 @@
+"""What this site has released, kept so that it never releases anything different by accident.
+
+An entry is found by its records, so it follows the data when files move or change a little.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from fedmix_client.site.secret import locked_state
+from fedmix_client.site.terms import Grouping, Terms
+from fedmix_common.data.description import SiteDescription
+from fedmix_common.data.files.contents import Array
+from fedmix_common.data.records import Means
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import StorageError
+from fedmix_common.storage import state_dir, write_atomically
+
+_RELATED = 0.1  # of the smaller set; unrelated sets may share a few records, such as blank images
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    version: Literal[1] = 1
+    name: str
+    generation: int  # how many releases of these records came before
+    consent_id: str
+    path: str | None
+    digest: str
+    terms: Terms
+    description: SiteDescription
+    spent_on_names: bool = False
+    grouping: Grouping | None = None
+    layout: DataSchema | None = None  # of the means, once there are any
+
+
+@dataclass(frozen=True)
+class Match:
+    entry: Entry
+    overlap: float  # the share of the larger set of records that the other has too
+
+
+def locked() -> AbstractContextManager[None]:
+    return locked_state("ledger")
+
+
+def matches(records: Array, path: str | None) -> list[Match]:
+    """The entries about these records or this path, oldest first."""
+    found = []
+    for file in _files():
+        entry, tensors = _read(file, "records")
+        known = tensors[0].numpy()
+        shared = np.count_nonzero(np.isin(records, known))
+        if shared >= _RELATED * min(len(records), len(known)) or (path and path == entry.path):
+            found.append(Match(entry, shared / max(len(records), len(known))))
+    return sorted(found, key=lambda match: match.entry.generation)
+
+
+def reread(entry: Entry) -> tuple[Entry, Means | None]:
+    """The entry as it is now stored, and its means."""
+    if not _file(entry).exists():
+        return entry, None
+    stored, _ = _read(_file(entry))
+    return stored, Means(*_read(_file(entry), "x", "y")[1]) if stored.layout else None
+
+
+def write(entry: Entry, records: Array, means: Means | None = None) -> None:
+    """Store the entry. It keeps knowing the records that it was first made from."""
+    if _file(entry).exists():
+        records = np.union1d(records, _read(_file(entry), "records")[1][0].numpy())
+    tensors = {"records": torch.tensor(records)}
+    if means is not None:
+        tensors |= {"x": means.x.contiguous(), "y": means.y.contiguous()}
+    write_atomically(_file(entry), save(tensors, {"entry": entry.model_dump_json()}), secret=True)
+
+
+def _file(entry: Entry) -> Path:
+    return state_dir() / "ledger" / f"{entry.name}.safetensors"
+
+
+def _files() -> Iterator[Path]:
+    yield from sorted((state_dir() / "ledger").glob("*.safetensors"))
+
+
+def _read(file: Path, *names: str) -> tuple[Entry, list[torch.Tensor]]:
+    try:
+        with safe_open(file, "pt") as stored:
+            entry = Entry.model_validate_json(stored.metadata()["entry"])
+            return entry, [stored.get_tensor(name) for name in names]
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+        raise StorageError(
+            f"The ledger entry {file} is damaged or from a newer fedmix. Restore it from a backup. "
+            "Deleting it lets this site make a second release of the same records."
+        ) from error

@@ -1,0 +1,30 @@
+"""The rules that a site's owner sets, and that no coordinator can loosen."""
+
+import math
+import secrets
+from dataclasses import dataclass, field
+
+from fedmix_common.errors import InputError
+
+
+@dataclass(frozen=True)
+class SitePolicy:
+    min_group: int = 10
+    """The floor: no mean, statistic, name or score rests on fewer records."""
+    epsilon: float | None = None
+    """The site's own budget. The stricter of this and the experiment's applies."""
+    delta: float = 1e-5
+    allow_hidden_means: bool = False
+    allow_new_release: bool = False
+    """Consent to one new release, however often the worker that holds this policy reconnects."""
+    consent_id: str = field(
+        default_factory=secrets.token_hex, init=False, repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        if self.min_group < 1:
+            raise InputError(f"--min-group must be at least 1, not {self.min_group}.")
+        if self.epsilon is not None and not 0 < self.epsilon < math.inf:
+            raise InputError(f"--epsilon must be a number above 0, not {self.epsilon}.")
+        if not 0 < self.delta < 1:
+            raise InputError(f"--delta must be between 0 and 1, not {self.delta}.")

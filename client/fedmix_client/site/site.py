@@ -1,0 +1,139 @@
+"""One owner's private data in a run: what it trains on, and all that it tells of its records."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmix_client.site.discloser import Discloser
+from fedmix_client.site.fit import check_fit
+from fedmix_client.site.policy import SitePolicy
+from fedmix_client.site.release import Release
+from fedmix_client.site.terms import (
+    Terms,
+    budget_for,
+    check_grouping,
+    check_hidden_means,
+)
+from fedmix_common.data.description import SiteDescription
+from fedmix_common.data.files import DataSource
+from fedmix_common.data.files.contents import Request
+from fedmix_common.data.files.sources import read_contents
+from fedmix_common.data.names import key_of, listed, positions
+from fedmix_common.data.records import Means, Records, Share
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError
+from fedmix_common.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+
+class Site:
+    """The experiment and the schema come from the coordinator, and are not trusted.
+
+    The text of an InputError may quote the site's files, so it is for the owner's eyes only.
+    """
+
+    train: Share
+    test: Share  # empty if it would hold fewer records than the floor
+
+    def __init__(
+        self, data: DataSource, policy: SitePolicy, experiment: Experiment, *, dry: bool = False
+    ) -> None:
+        """A `dry` site gives the same answers, but leaves the ledger as it is."""
+        self._policy, self._experiment = policy, experiment
+        budget = budget_for(policy, experiment)
+        if experiment.shares_means:
+            check_grouping(experiment, budget)
+            if experiment.method.layer:
+                check_hidden_means(policy, budget)
+        self._contents = contents = read_contents(data, Request(experiment.data.label))
+        path = str(Path(data).expanduser().resolve()) if isinstance(data, Path | str) else None
+        self._discloser = Discloser(contents, path, policy, experiment, dry=dry)
+
+    @property
+    def terms(self) -> Terms:
+        """What the release was made under, which an earlier run may have fixed."""
+        return self._discloser.entry.terms
+
+    def describe(self) -> SiteDescription:
+        return self._discloser.entry.description
+
+    def prepare(self, schema: DataSchema) -> None:
+        check_fit(self.describe(), schema, self._experiment.data)
+        y = self._contents.known_labels.among(schema.classes)
+        self._check_classes(schema)
+        train, test = (rows[y[rows] >= 0] for rows in self._discloser.rows)
+        if len(train) < min(self.terms.floor, len(self._discloser.rows[0])):
+            raise InputError(
+                f"Too few of this site's records have one of the run's classes, which are "
+                f"{listed(schema.classes)}. It has {listed(self._contents.known_labels.names)}."
+            )
+        records = Records(torch.from_numpy(self._discloser.stored(schema)), torch.from_numpy(y))
+        self.train = Share(records, torch.from_numpy(train))
+        self.test = Share(
+            records, torch.from_numpy(test if len(test) >= self.terms.floor else test[:0])
+        )
+        self._schema = schema
+
+    def release(self) -> Release | None:
+        """The means in the site's own terms, if the experiment asks for them."""
+        experiment = self._experiment
+        if not experiment.shares_means or experiment.method.layer or self._is_below_cutoff():
+            return None
+        return self._discloser.release()
+
+    def release_means(self) -> Means:
+        schema, release = self._schema, self.release()
+        if release is None or not len(release.means):
+            tokens = (len(schema.classes),) if schema.kind == "text" else ()
+            x = torch.zeros(0, *schema.input_shape, *tokens)
+            return Means(x, torch.zeros(0, len(schema.classes)))
+        means = release.expressed(schema)
+        if not (sigma := self._experiment.means.noise):
+            return means
+        rng = self._discloser.random("extra noise")
+        noise = (rng.standard_normal(part.shape, np.float32) for part in (means.x, means.y))
+        noise_x, noise_y = (sigma * torch.from_numpy(part) for part in noise)
+        return Means(means.x + noise_x, means.y + noise_y)
+
+    def hidden_groups(self) -> list[Tensor]:
+        """Positions in `train`: the groups of the release, less the records of unnamed classes.
+
+        The coordinator could add and drop such a class, and so one record, by changing the schema.
+        """
+        check_hidden_means(self._policy, self.terms.budget)
+        if self._is_below_cutoff():
+            return []
+        named = self._contents.known_labels.among(self.describe().classes) >= 0
+        position = np.full(len(named), -1)
+        position[self.train.rows.numpy()] = np.arange(len(self.train))
+        rows = (self._discloser.rows[0][group.numpy()] for group in self._discloser.fixed_groups())
+        groups = (position[some[named[some]]] for some in rows)
+        return [torch.from_numpy(group) for group in groups if len(group) >= self.terms.floor]
+
+    def _is_below_cutoff(self) -> bool:
+        return self.describe().records < self._experiment.means.cutoff
+
+    def _check_classes(self, schema: DataSchema) -> None:
+        """A class that the site kept to itself may be missing from the schema. No other may."""
+        counts = self._contents.known_labels.counts()
+        places = positions(counts, schema.classes)
+        missing = [name for name, place in zip(counts, places, strict=True) if place < 0]
+        told = {key_of(name) for name in self.describe().classes}
+        if self._experiment.data.classes:
+            told |= {key_of(name) for name in counts if counts[name] >= self.terms.floor}
+        if unknown := [name for name in missing if key_of(name) in told]:
+            raise InputError(
+                f"This site has classes that the run lacks: {listed(unknown)}. The run has "
+                f"{listed(schema.classes)}. Rename them, or start a run with them in data.classes."
+            )
+        if missing:
+            log.warning(
+                "%d records are left out: their classes (%s) are too small to name to the "
+                "coordinator, and the run lacks them. List them in data.classes to use them.",
+                sum(counts[name] for name in missing),
+                listed(missing),
+            )

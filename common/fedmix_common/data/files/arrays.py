@@ -1,0 +1,154 @@
+"""`.npz` files with `x`, `y` and, optionally, `classes`."""
+
+import math
+import shutil
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image
+
+from fedmix_common.data.files.contents import (
+    BATCH_VALUES,
+    Array,
+    Contents,
+    Inputs,
+    Named,
+    Request,
+)
+from fedmix_common.data.files.pictures import as_pixels, natural_shape
+from fedmix_common.data.files.scratch import scratch_file
+from fedmix_common.data.names import listed
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError
+from fedmix_common.experiment.data import MAX_VALUE
+
+_CHANNELS = (1, 3)
+
+
+class Arrays(Inputs):
+    def __init__(self, parts: dict[str, Array]) -> None:
+        """`parts` holds each file's inputs by its name."""
+        for name, x in parts.items():
+            if x.dtype.kind not in "buif" or not x.size or not x.ndim:
+                raise InputError(f"{name}: x must hold numbers, but is {x.dtype} of {x.shape}.")
+        self._parts = {name: _channels_first(x) for name, x in parts.items()}
+        layouts = {(x.shape[1:], x.dtype == np.uint8) for x in self._parts.values()}
+        if len(layouts) > 1:
+            raise InputError(f"The inputs in {listed(parts)} differ in shape or type.")
+        self._shape, is_bytes = layouts.pop()
+        self.kind = "image" if len(self._shape) == 3 else "array"
+        self.pixels = self.kind == "image" and is_bytes and self._shape[0] in _CHANNELS
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts.values()))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return natural_shape(self._shape[0], [self._shape[1:]]) if self.pixels else self._shape
+
+    def batches(self, schema: DataSchema) -> Iterator[Array]:
+        shape = schema.input_shape
+        is_flat = self._shape == (math.prod(shape),) and (len(shape) == 1 or shape[0] == 1)
+        resize = self.pixels and schema.holds_pixels and self._shape != shape
+        if schema.columns or schema.kind == "text":
+            raise InputError("The run's inputs are not arrays: they have named columns or text.")
+        if not (self._shape == shape or is_flat or resize):
+            raise InputError(f"The inputs have shape {self._shape}, but the run's have {shape}.")
+        largest, step = 0.0, max(1, BATCH_VALUES // math.prod(self._shape))
+        for name, x in self._parts.items():
+            for start in range(0, len(x), step):
+                batch = x[start : start + step]
+                if resize:
+                    yield from (as_pixels(_image(item), shape)[None] for item in batch)
+                    continue
+                if batch.dtype != np.uint8:
+                    sizes = np.abs(batch.reshape(len(batch), -1), dtype=np.float64).max(1)
+                    if len(bad := np.flatnonzero(~(sizes <= MAX_VALUE))):
+                        raise InputError(f"{name}: x[{start + bad[0]}] holds NaN or infinity.")
+                    largest = max(largest, sizes.max())
+                yield batch.reshape(-1, *shape)
+        if schema.holds_pixels and 0 < largest <= 1:
+            raise InputError("The inputs lie between 0 and 1, but the run's go from 0 to 255.")
+
+    def identities(self) -> Iterable[bytes]:
+        dtype = np.uint8 if self.pixels else np.dtype("<f4")
+        return (np.asarray(item, dtype).tobytes() for x in self._parts.values() for item in x)
+
+
+def read_npz(root: Path, files: list[Path], request: Request) -> Contents:
+    parts, labels = {}, []
+    for file in files:
+        try:
+            with zipfile.ZipFile(file) as archive, np.load(file, allow_pickle=False) as arrays:
+                keys = {key.lower(): key for key in arrays.files}
+                if "x" not in keys or (request.labelled and "y" not in keys):
+                    raise InputError(
+                        f"{file} holds {listed(arrays.files)}. Save it as np.savez(file, x=x, y=y)."
+                    )
+                parts[str(file)] = x = _mapped(file, archive, f"{keys['x']}.npy")
+                if request.labelled:
+                    classes = arrays[keys["classes"]] if "classes" in keys else None
+                    labels += label_names(arrays[keys["y"]], classes, len(x), str(file))
+        except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(
+                f"Cannot read {file} as an .npz of plain numbers or text: {error}"
+            ) from None
+    sizes = [len(x) for x in parts.values()]
+    return Contents(Arrays(parts), Named.of(labels) if request.labelled else None, sizes)
+
+
+def label_names(y: Array, classes: Array | None, count: int, source: str) -> list[object]:
+    if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+        y = y.argmax(1)
+    if y.shape not in ((count,), (count, 1)):
+        raise InputError(f"{source} has {count} inputs, but its labels have shape {y.shape}.")
+    y = y.reshape(count)
+    if y.dtype.kind in "SU":
+        return list((np.char.decode(y) if y.dtype.kind == "S" else y).tolist())
+    if y.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(y) | (y != y.round()))):
+        raise InputError(f"{source}: label {bad[0]} is {y[bad[0]]}, which is no class.")
+    y = y.astype(np.int64)
+    if classes is not None and not 0 <= y.min() <= y.max() < len(classes):
+        raise InputError(f"{source} has labels that are no index of its {len(classes)} classes.")
+    return list((y if classes is None else classes.astype(str)[y]).tolist())
+
+
+def _mapped(file: Path, archive: zipfile.ZipFile, name: str) -> Array:
+    """Map a member of the archive, which numpy would read into memory."""
+    entry = archive.getinfo(name)
+    if entry.compress_type == zipfile.ZIP_STORED:
+        with file.open("rb") as stream:
+            stream.seek(entry.header_offset + 26)  # the lengths of the name and the extra field
+            stream.seek(sum(struct.unpack("<HH", stream.read(4))), 1)
+            return _map_npy(stream)
+    with scratch_file(entry.file_size) as copy, archive.open(entry) as member:
+        shutil.copyfileobj(member, copy)
+        copy.seek(0)
+        return _map_npy(copy)
+
+
+def _map_npy(stream: IO[bytes]) -> Array:
+    npy = np.lib.format
+    is_first = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise ValueError("x holds Python objects")
+    return np.asarray(np.memmap(stream, dtype, "r", stream.tell(), shape, "F" if fortran else "C"))
+
+
+def _channels_first(x: Array) -> Array:
+    if x.ndim in (1, 3):
+        return x[:, None]
+    if x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS:
+        return x.transpose(0, 3, 1, 2)
+    return x
+
+
+def _image(item: Array) -> Image.Image:
+    return Image.fromarray(item[0] if len(item) == 1 else item.transpose(1, 2, 0))

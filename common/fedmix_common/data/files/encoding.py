@@ -1,0 +1,42 @@
+"""Contents as the tensors that a schema describes, and their split into training and test rows."""
+
+import math
+
+import numpy as np
+
+from fedmix_common.data.files.contents import Array, Contents
+from fedmix_common.data.files.scratch import scratch_array
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.data.windows import WINDOW
+
+
+def encode(contents: Contents, schema: DataSchema, *, keep_missing: bool = False) -> Array:
+    """All inputs in stored units. An empty cell becomes its column's mean, or stays NaN."""
+    if keep_missing:
+        schema = schema.model_copy(update={"mean": (math.nan,)})
+    is_bytes = contents.inputs.pixels or contents.inputs.kind == "text"
+    x = scratch_array((len(contents), *schema.input_shape), np.uint8 if is_bytes else np.float32)
+    start = 0
+    for batch in contents.inputs.batches(schema):
+        x[start : start + len(batch)] = batch
+        start += len(batch)
+    return np.asarray(x)
+
+
+def split_rows(
+    contents: Contents, share: float, order: Array, strata: Array
+) -> tuple[Array, Array]:
+    """The data's own parts, or else the last `share` of each stratum in `order` for testing."""
+    if contents.is_test is not None:
+        return order[~contents.is_test[order]], order[contents.is_test[order]]
+    gap = 0
+    if contents.inputs.kind == "text" and contents.owners:
+        # Windows overlap, so only the end of each text, past a gap, is unseen.
+        order, strata, gap = np.arange(len(contents)), contents.owners.codes, WINDOW
+    order = order[np.argsort(strata[order], kind="stable")]
+    train, test = [], []
+    for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+        kept = max(1, round((1 - share) * len(rows)))
+        train.append(rows[:kept])
+        test.append(rows[kept + gap :])
+    return np.concatenate(train), np.concatenate(test)

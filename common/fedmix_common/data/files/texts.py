@@ -1,0 +1,66 @@
+"""Windows of text, and LEAF's JSON, which holds either those or arrays."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedmix_common.data.files.arrays import Arrays, label_names
+from fedmix_common.data.files.contents import Array, Contents, Inputs, Named, Request
+from fedmix_common.data.leaf import read_leaf
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.data.windows import SYMBOLS, WINDOW, tokens_of
+from fedmix_common.errors import InputError
+
+
+class Windows(Inputs):
+    kind = "text"
+    shape = (WINDOW,)
+
+    def __init__(self, tokens: Array) -> None:
+        self._tokens = tokens
+
+    @classmethod
+    def ending(cls, texts: Sequence[str]) -> "Windows":
+        """The last window of each text, padded with spaces on the left."""
+        ends = (text[-WINDOW:].rjust(WINDOW) for text in texts)
+        return cls(np.stack([tokens_of(end, f"Text {n}") for n, end in enumerate(ends, 1)]))
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def batches(self, schema: DataSchema) -> Iterator[Array]:
+        if (schema.kind, schema.input_shape, schema.classes) != (
+            "text",
+            self.shape,
+            tuple(SYMBOLS),
+        ):
+            raise InputError("The inputs are text, but the run's are not.")
+        yield self._tokens
+
+    def identities(self) -> Iterable[bytes]:
+        return (window.tobytes() for window in self._tokens)
+
+
+def read_leaf_json(root: Path, files: list[Path], request: Request) -> Contents:
+    leaf = read_leaf(root)
+    inputs: Inputs
+    if leaf.kind == "text":
+        inputs, labels = Windows(leaf.x), Named(tuple(SYMBOLS), leaf.y)
+    else:
+        inputs = Arrays({str(root): leaf.x})
+        labels = Named.of(label_names(leaf.y, None, len(leaf.x), str(root)))
+    users, codes = np.unique(leaf.owners, return_inverse=True)
+    is_test = leaf.is_test if leaf.is_test.any() else None
+    return Contents(inputs, labels, None, Named(tuple(users), codes), is_test=is_test)
+
+
+def read_lines(file: Path) -> Contents:
+    """Texts to continue, one a line."""
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    if not lines:
+        raise InputError(f"{file} is empty.")
+    return Contents(Windows.ending(lines), None, None)

@@ -1,0 +1,65 @@
+"""Classes, categories and columns are matched by name, however people spell them."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Value = TypeVar("_Value")
+_WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]0+)?")
+
+
+def tidy(name: object) -> str:
+    """One spelling for accents, spaces and whole numbers."""
+    text = " ".join(unicodedata.normalize("NFC", str(name)).split())
+    number = _WHOLE_NUMBER.fullmatch(text)
+    return number[1] + number[2] if number else text
+
+
+def key_of(name: object) -> str:
+    return re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", tidy(name).casefold().replace("\u2019", "'"))
+
+
+def by_key(values: Mapping[str, _Value] | None) -> dict[str, _Value]:
+    return {key_of(name): value for name, value in (values or {}).items()}
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Sorts `class2` before `class10`."""
+    parts = re.split(r"(\d{1,18})", key_of(name))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def distinct(names: Iterable[object]) -> tuple[str, ...]:
+    """One spelling of each name, in an order that does not depend on the input's."""
+    spellings = defaultdict(set)
+    for name in names:
+        spellings[key_of(name)].add(tidy(name))
+    # `Y` and `y` are one answer, but `A`, `a`, `B`, `b`, `C`, `c` are an alphabet.
+    alphabet = sum(len(key) == 1 and len(forms) > 1 for key, forms in spellings.items()) >= 3
+    kept = [
+        form
+        for key, forms in spellings.items()
+        for form in (forms if alphabet and len(key) == 1 else [max(forms)])
+    ]
+    return tuple(sorted(kept, key=lambda name: (natural_order(name), name)))
+
+
+def positions(names: Iterable[object], known: Sequence[str]) -> NDArray[np.int64]:
+    """Where each name is in `known`, or -1."""
+    exact = {name: index for index, name in enumerate(known)}
+    loose = by_key(exact)
+    return np.array(
+        [exact.get(str(name), loose.get(key_of(name), -1)) for name in names], dtype=np.int64
+    )
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Names for a message. `repr` keeps a stranger's control characters off the terminal."""
+    shown = [repr(name[:60]) for name in names]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
