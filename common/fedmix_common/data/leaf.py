@@ -131,7 +131,8 @@ def _text_records(users: Iterator[LeafUser]) -> Leaf:
 
 def _number_records(users: Iterator[LeafUser]) -> Leaf:
     inputs: list[np.ndarray] = []
-    labels, owners, is_test = [], [], []
+    labels: list[float | str] = []
+    owners, is_test = [], []
     for user in users:
         inputs.append(_numbers(user))
         if inputs[-1].shape[1:] != inputs[0].shape[1:]:
