@@ -120,6 +120,7 @@ CARRIED = {
         nn.ConstantPad2d(1, 0.5), nn.Conv2d(4, 4, 3, 2, 1, groups=2, padding_mode="reflect")
     ),
     "activations": lambda: around(*(kind() for kind in ACTIVATIONS), nn.Hardswish(inplace=True)),
+    "hardsigmoid": lambda: around(nn.Hardsigmoid(), conv(4), nn.Hardsigmoid(inplace=True)),
     "dropout": lambda: around(nn.Dropout2d(0.3), nn.Dropout(0.3)),
     "batch norm": lambda: around(nn.BatchNorm2d(4), nn.ReLU()),
     "bare batch norm": lambda: around(nn.BatchNorm2d(4, affine=False, track_running_stats=False)),

@@ -5,9 +5,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedmix_client.training import batches
+from fedmix_client.training.divergence import check_losses
 from fedmix_client.training.trainer import Interrupted
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
+from fedmix_common.experiment.loading import from_keys
 from support.networks import CARRIED, DIFFERENTIATED, Custom, around
 from support.tiny import Scalar, random_share, schema_of, share_of, train, trainer_of
 
@@ -80,6 +82,12 @@ def test_small_clients_train(name, method, count):
     assert not any(torch.equal(state[n], p) for n, p in model.named_parameters() if p.dim() > 1)
 
 
+@pytest.mark.parametrize(("count", "batches_seen"), [(1, 0), (4, 0), (5, 1), (12, 1), (15, 2)])
+def test_batch_norm_never_takes_statistics_from_a_handful(count, batches_seen):
+    trainer, _ = trainer_of({}, IMAGES, CARRIED["batch norm"])
+    assert train(trainer, images(count), POOL)[0]["1.num_batches_tracked"] == batches_seen
+
+
 @pytest.mark.parametrize(("norm", "distinct"), [(nn.Identity, 1), (nn.BatchNorm2d, 4)])
 def test_only_batch_norm_gets_a_mean_for_each_record(norm, distinct):
     seen = []
@@ -138,6 +146,13 @@ def test_an_overflow_is_blamed_on_the_rate(epochs):
         train(trainer, share_of([[1e6]], [1]))
 
 
+def test_one_runaway_step_is_caught_though_the_mean_looks_healthy():
+    experiment = from_keys({"method.expand": "loss"})
+    check_losses([1.5, -0.4, 2.0], experiment, "a", 1)
+    with pytest.raises(DivergedError, match="reached -9"):
+        check_losses([1.5, -9.0, 12.0], experiment, "a", 1)
+
+
 def test_the_papers_formula_is_stopped_when_it_runs_away_and_ours_does_not():
     share, pool = share_of([[1.0]], [1]), Means(torch.tensor([[-9.0]]), torch.tensor([[0.0, 1.0]]))
     settings = {"method.lam": 0.2, "train.epochs": 20, "train.lr": 0.5}
@@ -147,12 +162,12 @@ def test_the_papers_formula_is_stopped_when_it_runs_away_and_ours_does_not():
     assert train(trainer_of(settings, schema_of((1,)), Scalar)[0], share, pool)[1] >= 0
 
 
-@pytest.mark.parametrize(("allow_single", "last"), [(True, [10, 1]), (False, [10, 11])])
-def test_an_epoch_holds_each_record_once_across_blocks(allow_single, last):
-    blocks = list(batches.epoch_blocks(71, 10, 2**15, np.random.default_rng(0), allow_single))
+@pytest.mark.parametrize(("fewest", "last"), [(1, [10, 3]), (3, [10, 3]), (5, [10, 13])])
+def test_an_epoch_holds_each_record_once_across_blocks(fewest, last):
+    blocks = list(batches.epoch_blocks(73, 10, 2**15, np.random.default_rng(0), fewest))
     drawn = [block.positions[batch] for block in blocks for batch in block.batches]
     assert len(blocks) == 3
-    assert sorted(torch.cat(drawn).tolist()) == list(range(71))
+    assert sorted(torch.cat(drawn).tolist()) == list(range(73))
     assert [len(batch) for batch in drawn[-2:]] == last
 
 

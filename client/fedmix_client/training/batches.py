@@ -22,12 +22,12 @@ class Block:
 
 
 def epoch_blocks(
-    count: int, batch_size: int, width: int, rng: np.random.Generator, allow_single: bool
+    count: int, batch_size: int, width: int, rng: np.random.Generator, fewest: int
 ) -> Iterator[Block]:
-    """Shuffle `count` records of `width` values. A single last record may join the batch before."""
+    """Shuffle records of `width` values. A last batch below `fewest` joins the one before."""
     order = torch.from_numpy(rng.permutation(count))
     edges = [*range(0, count, batch_size), count]
-    if not allow_single and count > 1 and count % batch_size == 1:
+    if count > batch_size and 0 < count % batch_size < fewest:
         del edges[-2]
     batches_a_block = max(1, _VALUES_A_BLOCK // (batch_size * width))
     for first in range(0, len(edges) - 1, batches_a_block):

@@ -5,13 +5,17 @@ import math
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment import Experiment
 
-# The paper's formula estimates a cross-entropy, which is never negative. One step may dip below
-# zero, but a mean this far below shows that training exploits the estimate.
-_RUNAWAY_LOSS = -1.0
+# The paper's formula estimates a cross-entropy, which is never negative. A step this far below
+# zero shows that training exploits the estimate. An epoch's mean would hide it: such steps are
+# rare, and the ones after them are as far above.
+_RUNAWAY_LOSS = -5.0
 
 
-def check_loss(loss: float, experiment: Experiment, client: str, round_number: int) -> None:
-    if math.isfinite(loss) and loss > _RUNAWAY_LOSS:
+def check_losses(
+    losses: list[float], experiment: Experiment, client: str, round_number: int
+) -> None:
+    wrong = [loss for loss in losses if not _RUNAWAY_LOSS < loss < math.inf]
+    if not wrong:
         return
     if experiment.method.name == "fedmix" and experiment.method.expand == "loss":
         cause = (
@@ -24,5 +28,6 @@ def check_loss(loss: float, experiment: Experiment, client: str, round_number: i
             "and check the data for extreme values."
         )
     raise DivergedError(
-        f"Training diverged in round {round_number}: client {client}'s loss is {loss:.3g}. {cause}"
+        f"Training diverged in round {round_number}: client {client}'s loss reached "
+        f"{wrong[0]:.3g}. {cause}"
     )

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedmix_client.training.batches import Block, Preparer, epoch_blocks
 from fedmix_client.training.cut import HiddenCut, cut_for
-from fedmix_client.training.divergence import check_loss
+from fedmix_client.training.divergence import check_losses
 from fedmix_client.training.methods import METHODS, Mixing, Surroundings
 from fedmix_client.training.release import noise_pool, release_means
 from fedmix_client.training.sgd import Sgd
@@ -26,6 +26,9 @@ from fedmix_common.experiment import Experiment
 from fedmix_common.models import mean_shape
 from fedmix_common.models.builtin import BUILT_IN
 from fedmix_common.seeds import derive_seed, random_for, seeded_torch
+
+# BatchNorm over fewer records can divide by almost zero, and one such step ruins a ResNet.
+_FEWEST_FOR_STATISTICS = 5
 
 
 class Interrupted(Exception):
@@ -48,10 +51,12 @@ class Trainer:
         self._experiment, self._schema, self._device = experiment, schema, device
         self._model = model.to(device)
         if experiment.model.name in BUILT_IN:  # other models may `view` the usual layout
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         self._cut = cut_for(experiment, schema, model)
         self._prepare = Preparer(schema, device, experiment.train.augment)
         self._batch_norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
+        fewest = min(_FEWEST_FOR_STATISTICS, experiment.train.batch_size)
+        self._fewest = fewest if self._batch_norms else 1
         self._global = GlobalWeights(model)
 
     def load(self, state: Mapping[str, Tensor]) -> None:
@@ -72,7 +77,7 @@ class Trainer:
         self._global.restore()
         mixing = self._mixing(client, round_number, share, pool, everyone)
         self._model.train()
-        if min(len(share), train.batch_size) == 1:  # one record has no batch statistics
+        if len(share) < self._fewest or train.batch_size == 1:
             for layer in self._batch_norms:
                 layer.eval()
         optimiser = Sgd(self._model, train, round_number, experiment.method.mu)
@@ -89,12 +94,12 @@ class Trainer:
                     if interrupted():
                         raise Interrupted
                     losses.append(optimiser.step(loss))
-                mean = float(torch.stack(losses).mean())  # the only wait for a GPU in a block
-                check_loss(mean, experiment, client, round_number)
-                total, steps = total + mean * len(losses), steps + len(losses)
+                values = torch.stack(losses).tolist()  # the only wait for a GPU in a block
+                check_losses(values, experiment, client, round_number)
+                total, steps = total + sum(values), steps + len(values)
         with torch.no_grad():  # no loss has seen the last step's result
             if not torch.stack([own.sum() for own in self._model.parameters()]).isfinite().all():
-                check_loss(math.nan, experiment, client, round_number)
+                check_losses([math.nan], experiment, client, round_number)
         state = {name: own.contiguous() for name, own in self._model.state_dict().items()}
         return Trained(state, total / max(1, steps))
 
@@ -152,7 +157,7 @@ class Trainer:
         train = self._experiment.train
         width = math.prod(self._schema.input_shape) + len(self._schema.classes)
         for _ in range(train.epochs):
-            yield from epoch_blocks(count, train.batch_size, width, rng, not self._batch_norms)
+            yield from epoch_blocks(count, train.batch_size, width, rng, self._fewest)
 
     def _losses(
         self,

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from fedmix_client.training.cut import Cut
 from fedmix_client.training.tangent.dual import Dual, NoRule
@@ -63,6 +65,15 @@ class Differentiated:
         loss = loss_of(stepped)
         term = self.dot_tangent(torch.autograd.grad(loss, stepped, retain_graph=True)[0])
         return loss + (term - term.detach())
+
+
+class _SpeltOutHardsigmoid(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not nn.functional.hardsigmoid:
+            return func(*args, **kwargs)
+        x = args[0]
+        return (x.div_(6) if kwargs.get("inplace") else x / 6).add_(0.5).clamp_(0, 1)
 
 
 class Lineariser:
@@ -129,13 +140,13 @@ class Lineariser:
 
     @contextmanager
     def _twice_differentiable_kernels(self) -> Iterator[None]:
-        """Fused attention and cuDNN's RNNs have no double backward."""
+        """Fused attention, hardsigmoid and cuDNN's RNNs have no double backward."""
         # cudnn.flags() would reset the other cuDNN settings too.
         enabled = torch.backends.cudnn.enabled
         recurs = any(isinstance(each, nn.RNNBase) for each in self._modules)
         torch.backends.cudnn.enabled = enabled and not recurs
         try:
-            with sdpa_kernel(SDPBackend.MATH):
+            with sdpa_kernel(SDPBackend.MATH), _SpeltOutHardsigmoid():
                 yield
         finally:
             torch.backends.cudnn.enabled = enabled
