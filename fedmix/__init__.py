@@ -1,0 +1,57 @@
+"""Federated learning over gRPC, with FedMix for skewed clients."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedmix.inference import evaluate, load_model, predict
+    from fedmix.joining import join
+    from fedmix.running import RunResult, run, serve
+    from fedmix_client.site.policy import SitePolicy
+    from fedmix_client.training.losses import fedmix_loss
+    from fedmix_client.training.means import make_means
+    from fedmix_common.errors import FedmixError
+    from fedmix_common.experiment import Experiment, load_experiment
+
+__all__ = [
+    "Experiment",
+    "FedmixError",
+    "RunResult",
+    "SitePolicy",
+    "evaluate",
+    "fedmix_loss",
+    "join",
+    "load_experiment",
+    "load_model",
+    "make_means",
+    "predict",
+    "run",
+    "serve",
+]
+
+# Imported on first use, so that the command line and workers start without waiting for torch.
+_HOMES = {
+    "Experiment": "fedmix_common.experiment",
+    "FedmixError": "fedmix_common.errors",
+    "RunResult": "fedmix.running",
+    "SitePolicy": "fedmix_client.site.policy",
+    "evaluate": "fedmix.inference",
+    "fedmix_loss": "fedmix_client.training.losses",
+    "join": "fedmix.joining",
+    "load_experiment": "fedmix_common.experiment",
+    "load_model": "fedmix.inference",
+    "make_means": "fedmix_client.training.means",
+    "predict": "fedmix.inference",
+    "run": "fedmix.running",
+    "serve": "fedmix.running",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedmix' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -145,5 +145,7 @@ def _explain(error: ValidationError) -> str:
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "string_pattern_mismatch":
             message = f"Use {KEYS[key].description}"
-        lines.append(f"  {key} = {problem['input']!r}: {message}" if key in KEYS else f"  {message}")
+        lines.append(
+            f"  {key} = {problem['input']!r}: {message}" if key in KEYS else f"  {message}"
+        )
     return "\n".join(lines)

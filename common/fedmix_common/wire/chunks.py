@@ -10,7 +10,9 @@ CHUNK_BYTES = 2**19  # larger and smaller chunks were both slower
 
 def manifest_of(layout: Layout) -> pb.Manifest:
     return pb.Manifest(
-        tensors=[pb.TensorSpec(name=name, dtype=dtype, shape=shape) for name, dtype, shape in layout]
+        tensors=[
+            pb.TensorSpec(name=name, dtype=dtype, shape=shape) for name, dtype, shape in layout
+        ]
     )
 
 

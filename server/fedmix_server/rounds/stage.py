@@ -98,7 +98,9 @@ class BenchmarkStage(Stage):
             return None
         if self.crew.ready.keys() - self.failures.keys():
             busy = listed(self.crew.running)
-            return f"{len(self.records) - len(self.done)} clients of {self._title().lower()}: {busy}"
+            return (
+                f"{len(self.records) - len(self.done)} clients of {self._title().lower()}: {busy}"
+            )
         if self.crew.preparing:
             return f"{listed(self.crew.preparing)} to load data"
         if self.crew.ready:

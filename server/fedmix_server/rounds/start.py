@@ -47,25 +47,23 @@ class EnoughSites:
         present: Callable[[], Collection[str]],
         *,
         quorum: int,
-        expected: int,
         patience: float,
     ) -> None:
         self._clock = clock
         self._present = present
         self._quorum = quorum
-        self._expected = expected
         self._patience = patience
         self._give_up_at: float | None = None
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, expected: int) -> str | None:
         present = self._present()
-        count = f"{len(present)} of {self._expected} are here"
+        count = f"{len(present)} of {expected} are here"
         count += f" ({listed(present)})" if present else ""
         if len(present) < self._quorum:
             self._give_up_at = None
             return f"sites: {count}, and at least {self._quorum} are needed"
         if self._give_up_at is None:
             self._give_up_at = self._clock() + self._patience
-        if len(present) >= self._expected or self._clock() >= self._give_up_at:
+        if len(present) >= expected or self._clock() >= self._give_up_at:
             return None
         return f"sites: {count}; the rest have {self._patience:g} s, and may still join later"

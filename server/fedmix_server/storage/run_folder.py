@@ -81,6 +81,9 @@ class RunFolder:
     def update(self, **changes: Any) -> None:
         self._write_info(self.info().model_copy(update=changes))
 
+    def has_model(self) -> bool:
+        return self._model.exists()
+
     def save_model(self, state: GlobalState) -> None:
         write_atomically(self._model, safetensors.torch.save(unpack(state.delivered)))
 
@@ -103,7 +106,10 @@ class RunFolder:
         """Hold the folder for one coordinator, to start or to resume `experiment`."""
         with exclusive(self.path):
             self.check_usable(experiment)
-            for partial in (*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")):
+            for partial in (
+                *self.path.glob(".*.partial"),
+                *self.path.glob("checkpoints/.*.partial"),
+            ):
                 partial.unlink()
             if not self._has_results():
                 self._write_info(RunInfo(fingerprint=fingerprint))
@@ -117,9 +123,8 @@ class RunFolder:
             write_atomically(self._experiment, to_toml(experiment))
             yield
 
-    def rewind(self) -> GlobalState | None:
-        """Return the state to resume from, and forget whatever was recorded after it."""
-        state = self.checkpoints.newest()
+    def rewind_to(self, state: GlobalState | None) -> None:
+        """Forget whatever was recorded after the newest whole checkpoint."""
         reached, recorded = state.round if state else 0, self.metrics.count()
         if state is None and recorded > 2:
             raise StorageError(
@@ -133,7 +138,6 @@ class RunFolder:
             )
         self.checkpoints.keep_only(range(reached + 1))
         self.metrics.keep_first(reached)
-        return state
 
     def _has_results(self) -> bool:
         return bool(self.metrics.count() or self.checkpoints.rounds() or self._model.exists())

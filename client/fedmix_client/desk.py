@@ -1,0 +1,71 @@
+"""Hands work to the one thread that uses torch, and imports torch only there.
+
+A worker therefore registers at once, and hears from the coordinator while it is still starting.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic import ValidationError
+
+from fedmix_client.plan import WorkerPlan
+from fedmix_common.errors import RefusedError
+from fedmix_common.tensors.bundle import Bundle, MalformedError
+from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_common.wire.experiment import decode_experiment
+
+if TYPE_CHECKING:
+    from fedmix_client.workbench import Answer, Workbench
+
+T = TypeVar("T")
+
+
+class Desk:
+    def __init__(self, plan: WorkerPlan) -> None:
+        self._plan = plan
+        self._thread = ThreadPoolExecutor(1)
+        self._slot = 0
+        self._workbench: Workbench | None = None
+
+    async def greet(self, welcome: pb.Welcome) -> pb.WorkerMessage:
+        experiment = decode_experiment(welcome.experiment)
+        if experiment.is_sites_run != (self._plan.data is not None):
+            raise RefusedError("A worker is a site if and only if it was started with --data.")
+        self._slot = welcome.slot
+        return await self._on_thread(lambda bench: bench.greet(experiment))
+
+    async def prepare(self, schema: str) -> pb.WorkerMessage:
+        def prepare(bench: "Workbench") -> pb.WorkerMessage:
+            from fedmix_common.data.schema import DataSchema
+
+            try:
+                agreed = DataSchema.model_validate_json(schema)
+            except ValidationError as error:
+                raise MalformedError(f"The coordinator's schema is not valid: {error}") from None
+            return bench.prepare(agreed)
+
+        return await self._on_thread(prepare)
+
+    async def do(
+        self,
+        task: pb.Task,
+        model: Bundle | None,
+        pool: Bundle | None,
+        interrupted: Callable[[], bool],
+    ) -> "Answer":
+        return await self._on_thread(lambda bench: bench.do(task, model, pool, interrupted))
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _on_thread(self, step: Callable[["Workbench"], T]) -> T:
+        def run() -> T:
+            if self._workbench is None:
+                from fedmix_client.workbench import Workbench
+
+                self._workbench = Workbench(self._plan, self._slot)
+            return step(self._workbench)
+
+        return await asyncio.wrap_future(self._thread.submit(run))

@@ -1,0 +1,26 @@
+"""What a worker's owner has decided. Code and paths come from here, never from the coordinator."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedmix_client.site.policy import SitePolicy
+
+if TYPE_CHECKING:
+    from fedmix_common.data.files import DataSource
+    from fedmix_common.models import ModelFactory
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    invite: Path
+    server: str | None = None  # replaces the invite's address
+    data: "DataSource | None" = None  # makes the worker a site
+    benchmark_data: Path | None = None
+    name: str | None = None
+    model: "str | ModelFactory | None" = None
+    device: str = "auto"
+    threads: int | None = None
+    policy: SitePolicy = field(default_factory=SitePolicy)
+    patience: float = 3600.0  # seconds to keep dialling a coordinator that does not answer
+    owns_process: bool = False  # whether it may hide other GPUs from the whole process

@@ -1,0 +1,147 @@
+"""One connection to the coordinator: takes what is pushed, does it in order, and answers."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import grpc
+
+from fedmix_client.desk import Desk
+from fedmix_common import limits
+from fedmix_common.errors import FedmixError, RefusedError, WorkerError
+from fedmix_common.tensors.bundle import Bundle, MalformedError
+from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_common.wire.chunks import chunks_of, manifest_of, read_manifest, receive_bundle
+from fedmix_common.wire.errors import printable, remote_error
+
+log = logging.getLogger("fedmix")
+Call = grpc.aio.StreamStreamCall[pb.WorkerMessage, pb.CoordinatorMessage]
+
+_MOST_QUEUED_JOBS = 8  # an honest coordinator waits for each answer
+
+
+class StreamEnded(Exception):
+    """The coordinator went away without a word."""
+
+
+class Session:
+    def __init__(self, call: Call, hello: pb.Hello, desk: Desk) -> None:
+        self.was_welcomed = False
+        self._call = call
+        self._hello = hello
+        self._desk = desk
+        self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
+        self._bundles: dict[str, Bundle] = {}
+        self._withdrawn: dict[int, threading.Event] = {}  # by attempt
+
+    async def run(self) -> None:
+        """Return when the run has finished."""
+        await self._write(pb.WorkerMessage(hello=self._hello))
+        tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._work())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if tasks[1].done():  # it failed, so give its last message time to arrive
+                await asyncio.wait(tasks[:1], timeout=5)
+            errors = [task.exception() for task in reversed(tasks) if task.done()]
+            if errors[0]:
+                raise errors[0]
+        finally:
+            for task in tasks:
+                task.cancel()
+            for withdrawn in self._withdrawn.values():
+                withdrawn.set()
+
+    async def _listen(self) -> None:
+        while not (message := await self._read()).HasField("finish"):
+            match message.WhichOneof("body"):
+                case "welcome" if not self.was_welcomed:
+                    self.was_welcomed = True
+                    self._hello.slot = message.welcome.slot
+                    log.info("Joined as %s.", printable(message.welcome.name, 80))
+                    self._queue(partial(self._set_up, partial(self._desk.greet, message.welcome)))
+                case "schema" if self.was_welcomed and self._hello.site_key:
+                    self._queue(partial(self._set_up, partial(self._desk.prepare, message.schema)))
+                case "model":
+                    await self._receive("model", message.model, limits.MODEL_BYTES)
+                case "pool":
+                    await self._receive("pool", message.pool, limits.POOL_BYTES)
+                case "task" if self.was_welcomed:
+                    withdrawn = self._withdrawn[message.task.id.attempt] = threading.Event()
+                    self._queue(partial(self._do, message.task, dict(self._bundles), withdrawn))
+                case "cancel":
+                    self._withdrawn.get(message.cancel.attempt, threading.Event()).set()
+                case other:
+                    raise MalformedError(f"The coordinator sent {other} out of turn.")
+        if message.finish.exit_code:
+            raise remote_error(message.finish)
+
+    async def _receive(self, kind: str, manifest: pb.Manifest, most_bytes: int) -> None:
+        async def next_chunk() -> bytes:
+            return (await self._read()).chunk
+
+        self._bundles.pop(kind, None)
+        self._bundles[kind] = await receive_bundle(read_manifest(manifest, most_bytes), next_chunk)
+
+    def _queue(self, job: Callable[[], Awaitable[None]]) -> None:
+        if self._jobs.qsize() >= _MOST_QUEUED_JOBS:
+            raise MalformedError("The coordinator sends work without waiting for answers.")
+        self._jobs.put_nowait(job)
+
+    async def _work(self) -> None:
+        while True:
+            await (await self._jobs.get())()
+
+    async def _set_up(self, step: Callable[[], Awaitable[pb.WorkerMessage]]) -> None:
+        try:
+            await self._write(await step())
+        except Exception as error:
+            await self._write(pb.WorkerMessage(failure=self._failure(error, about_data=True)))
+            raise
+
+    async def _do(self, task: pb.Task, held: dict[str, Bundle], withdrawn: threading.Event) -> None:
+        try:
+            result, bundle = await self._desk.do(
+                task, held.get("model"), held.get("pool"), withdrawn.is_set
+            )
+        except Exception as error:
+            failure = self._failure(error, about_data=task.kind == pb.Task.MEANS)
+            failure.id.CopyFrom(task.id)
+            await self._write(pb.WorkerMessage(failure=failure))
+            if isinstance(error, RefusedError):  # only the site's owner can settle it
+                raise
+            if not withdrawn.is_set():
+                log.warning("Round %d failed here: %s", task.id.round, _words(error))
+                log.debug("The failure's origin:", exc_info=error)
+        else:
+            result.id.CopyFrom(task.id)
+            result.manifest.CopyFrom(manifest_of(bundle.layout))
+            await self._write(pb.WorkerMessage(result=result))
+            for chunk in chunks_of(bundle):
+                await self._write(pb.WorkerMessage(chunk=chunk))
+        finally:
+            withdrawn.set()
+            self._withdrawn.pop(task.id.attempt, None)
+
+    def _failure(self, error: Exception, *, about_data: bool) -> pb.Failure:
+        code = error.exit_code if isinstance(error, FedmixError) else WorkerError.exit_code
+        words = _words(error)
+        if about_data and self._hello.site_key:  # such errors quote file names, rows and values
+            words = "the site cannot go on with its data or settings, and its own log says why."
+        return pb.Failure(message=printable(words), exit_code=code)
+
+    async def _read(self) -> pb.CoordinatorMessage:
+        message = await self._call.read()
+        if not isinstance(message, pb.CoordinatorMessage):
+            raise StreamEnded
+        return message
+
+    async def _write(self, message: pb.WorkerMessage) -> None:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader learns why
+            await self._call.write(message)
+
+
+def _words(error: Exception) -> str:
+    return str(error) if isinstance(error, FedmixError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,149 @@
+"""A worker's data, model and device, and the tasks that it does with them. Runs on one thread."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from fedmix_client.holdings import BenchmarkHoldings, Holdings, SiteHoldings
+from fedmix_client.plan import WorkerPlan
+from fedmix_client.training.trainer import Trained, Trainer
+from fedmix_common.cores import available_cores
+from fedmix_common.data.records import Means
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.devices import describe_device, open_device
+from fedmix_common.errors import InputError
+from fedmix_common.experiment import Experiment
+from fedmix_common.models import build_model, resolve_factory
+from fedmix_common.tensors.bundle import Bundle, MalformedError, layout_difference
+from fedmix_common.tensors.changes import changes_from
+from fedmix_common.tensors.codec import layout_of, pack, unpack
+from fedmix_common.tensors.grid import GridSum
+from fedmix_common.wire import fedmix_pb2 as pb
+
+if TYPE_CHECKING:
+    from fedmix_client.site.site import Site
+
+Answer = tuple[pb.Result, Bundle]
+
+
+class Workbench:
+    _experiment: Experiment
+    _holdings: Holdings
+    _site: "Site"
+    _trainer: Trainer
+
+    def __init__(self, plan: WorkerPlan, slot: int) -> None:
+        self._plan = plan
+        self._cores = available_cores()
+        torch.set_num_threads(min(plan.threads or 1, self._cores))
+        self._device = open_device(plan.device, slot, hide_others=plan.owns_process)
+        self._factory = resolve_factory(plan.model) if isinstance(plan.model, str) else plan.model
+        self._made_from: tuple[Experiment, DataSchema | None] | None = None
+        self._loaded: Bundle | None = None
+
+    def greet(self, experiment: Experiment) -> pb.WorkerMessage:
+        """A site describes its data, and a benchmark worker gets ready at once."""
+        if experiment.model.is_custom and self._factory is None:
+            raise InputError(
+                "This run trains a custom model, and a worker runs only code that its owner names. "
+                "Start it with --model FILE.py:make."
+            )
+        self._experiment = experiment
+        if self._plan.data is None:
+            return self.prepare(None)
+        from fedmix_client.site.site import Site  # benchmark workers start faster without it
+
+        self._site, self._made_from = Site(self._plan.data, self._plan.policy, experiment), None
+        return pb.WorkerMessage(description=self._site.describe().model_dump_json())
+
+    def prepare(self, schema: DataSchema | None) -> pb.WorkerMessage:
+        experiment = self._experiment
+        if self._made_from != (experiment, schema):
+            self._made_from = self._loaded = None
+            self._holdings = (
+                SiteHoldings(experiment, self._site, schema)
+                if schema
+                else BenchmarkHoldings(experiment, self._plan.benchmark_data)
+            )
+            model = build_model(experiment, self._holdings.schema, self._factory)
+            self._layout = layout_of(model.state_dict())
+            self._trainer = Trainer(experiment, self._holdings.schema, model, self._device)
+            self._made_from = experiment, schema
+        ready = pb.Ready(device=str(self._device), platform=self._platform())
+        ready.MergeFrom(self._holdings.ready)
+        return pb.WorkerMessage(ready=ready)
+
+    def do(
+        self,
+        task: pb.Task,
+        model: Bundle | None,
+        pool: Bundle | None,
+        interrupted: Callable[[], bool],
+    ) -> Answer:
+        if self._plan.data is not None:
+            if len(task.clients) != 1:
+                raise MalformedError("a site is exactly one client")
+            if self._plan.threads is None and self._device.type == "cpu":
+                torch.set_num_threads(max(1, self._cores // max(1, task.host_workers)))
+        if model:
+            self._load(model)
+        if task.kind == pb.Task.MEANS:
+            return self._means(task)
+        if task.kind == pb.Task.EVALUATE and model:
+            return self._evaluate()
+        if task.kind == pb.Task.TRAIN and model:
+            means = Means(**unpack(pool)) if pool and pool.layout else None
+            return self._train(task, model, means, interrupted)
+        raise MalformedError("the task is of an unknown kind, or came without a model")
+
+    def _load(self, model: Bundle) -> None:
+        if model is not self._loaded:
+            if difference := layout_difference(self._layout, model.layout):
+                raise InputError(f"This worker's model is not the coordinator's: {difference}.")
+            self._trainer.load(unpack(model))
+            self._loaded = model
+
+    def _means(self, task: pb.Task) -> Answer:
+        made = [
+            self._holdings.means(self._trainer, client, task.id.round) for client in task.clients
+        ]
+        if not (parts := [means for means in made if len(means)]):
+            return pb.Result(), Bundle.empty(())
+        x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
+        return pb.Result(), pack({"x": x.float(), "y": y.float()})
+
+    def _train(
+        self, task: pb.Task, model: Bundle, pool: Means | None, interrupted: Callable[[], bool]
+    ) -> Answer:
+        def train(client: str) -> tuple[Trained, int]:
+            share, everyone = self._holdings.share(client), self._holdings.everyone
+            trained = self._trainer.train(client, task.id.round, share, pool, everyone, interrupted)
+            return trained, len(share)
+
+        if len(task.clients) == 1:
+            trained, records = train(task.clients[0])
+            return pb.Result(records=records, loss=trained.loss), pack(trained.state)
+        total, losses = GridSum(model, self._experiment.clients_per_round), []
+        for trained, records in map(train, task.clients):
+            total.add(changes_from(model, pack(trained.state)), records)
+            losses.append(trained.loss * records)
+        return pb.Result(
+            records=total.records, loss=math.fsum(losses) / total.records
+        ), total.bundle
+
+    def _evaluate(self) -> Answer:
+        score = self._trainer.evaluate(self._holdings.held_out())
+        loss = score.loss if score.records else 0.0
+        return pb.Result(records=score.records, correct=score.correct, loss=loss), Bundle.empty(())
+
+    def _platform(self) -> str:
+        parts = [
+            describe_device(self._device),
+            self._trainer.precision,
+            f"torch {torch.__version__}",
+        ]
+        if self._plan.data is None:
+            parts.insert(1, f"threads {torch.get_num_threads()}")
+        return ", ".join(parts)

@@ -1,0 +1,49 @@
+"""Pinning a process to one device."""
+
+import os
+import re
+
+import torch
+
+from fedmix_common.errors import InputError
+
+
+def choose_gpu(requested: str, slot: int, gpus: int) -> int | None:
+    """The index among the visible GPUs, or None for the CPU. `slot` numbers a host's workers."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", requested):
+        raise InputError(f"--device takes auto, cpu, cuda or cuda:N, not {requested!r}.")
+    if requested == "cpu" or (requested == "auto" and not gpus):
+        return None
+    index = int(requested.partition(":")[2] or slot % max(gpus, 1))
+    if index >= gpus:
+        raise InputError(f"--device {requested} is not available: PyTorch sees {gpus} GPUs.")
+    return index
+
+
+def gpu_id(index: int, visible: str | None) -> str:
+    """How CUDA_VISIBLE_DEVICES names the GPU, given the value that this process inherited."""
+    return visible.split(",")[index].strip() if visible else str(index)
+
+
+def count_gpus() -> int:
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that nvidia-smi shows
+    return torch.cuda.device_count()  # asks the driver without starting CUDA
+
+
+def open_device(requested: str, slot: int = 0, *, hide_others: bool = False) -> torch.device:
+    """Pick a device. A process of our own also hides the other GPUs, so nothing can touch them."""
+    index = choose_gpu(requested, slot, 0 if requested == "cpu" else count_gpus())
+    if index is None:
+        return torch.device("cpu")
+    if hide_others and not torch.cuda.is_initialized():
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu_id(index, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        index = 0
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # repeatable matrix products
+    torch.backends.cudnn.deterministic = True
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_name(device))
+    return f"CPU with {torch.backends.cpu.get_cpu_capability()}"

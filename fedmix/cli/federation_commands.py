@@ -1,0 +1,133 @@
+"""`fedmix run`, `server` and `client`."""
+
+import logging
+import os
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from fedmix.cli import options
+from fedmix.cli.console import round_progress, show_log
+from fedmix_client.plan import WorkerPlan
+from fedmix_client.site.policy import SitePolicy
+
+if TYPE_CHECKING:
+    from fedmix.running import RunResult
+
+
+def run(
+    experiment: options.ExperimentArgument = "demo",
+    settings: options.Settings = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="Worker processes.", show_default="one a GPU, or one a core")
+    ] = None,
+    threads: Annotated[int, Option(min=1, help="Threads of each worker.")] = 1,
+    device: options.Device = "auto",
+    out: options.Out = None,
+) -> None:
+    """Run a coordinator and its workers on this machine."""
+    resolved = options.experiment_from(experiment, settings)
+    show_log()
+    from fedmix import running
+
+    with round_progress(resolved.rounds) as on_round:
+        result = running.run(
+            resolved,
+            out=out or running.default_folder(experiment),
+            workers=workers,
+            threads=threads,
+            device=device,
+            on_round=on_round,
+        )
+    _print_result(result)
+
+
+def server(
+    experiment: options.ExperimentArgument = "demo",
+    settings: options.Settings = None,
+    listen: Annotated[
+        str | None,
+        Option(
+            metavar="HOST:PORT",
+            help="Where to listen.",
+            show_default="127.0.0.1:8470, or every interface with --advertise",
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="The address that workers dial.")
+    ] = None,
+    out: options.Out = None,
+    secrets: options.SecretsFolder = None,
+    certificates: Annotated[
+        Path | None, Option(metavar="DIR", help="Your own ca.pem, certificate.pem and key.pem.")
+    ] = None,
+    device: options.Device = "auto",
+    threads: Annotated[int, Option(min=1, help="Threads for evaluation.")] = 1,
+) -> None:
+    """Coordinate a run for workers that join with its invite."""
+    resolved = options.experiment_from(experiment, settings)
+    show_log()
+    from fedmix import running
+
+    with round_progress(resolved.rounds) as on_round:
+        result = running.serve(
+            resolved,
+            out=out or running.default_folder(experiment),
+            listen=listen,
+            advertise=advertise,
+            secrets=secrets,
+            certificates=certificates,
+            device=device,
+            threads=threads,
+            on_round=on_round,
+        )
+    _print_result(result)
+
+
+def client(
+    invite: options.InviteFile,
+    server: options.Server = None,
+    data: options.SiteData = None,
+    benchmark_data: options.BenchmarkData = None,
+    name: Annotated[str | None, Option(help="What the coordinator calls this worker.")] = None,
+    model: options.Model = None,
+    device: options.Device = "auto",
+    threads: Annotated[
+        int | None,
+        Option(min=1, help="CPU threads.", show_default="1, or a site's share of the cores"),
+    ] = None,
+    wait: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="How long to dial a silent coordinator.")
+    ] = WorkerPlan.patience,
+    min_group: options.MinGroup = SitePolicy.min_group,
+    epsilon: options.Epsilon = None,
+    delta: options.Delta = SitePolicy.delta,
+    allow_hidden_means: options.AllowHiddenMeans = False,
+    allow_new_release: options.AllowNewRelease = False,
+    supervised: Annotated[bool, Option("--supervised", hidden=True)] = False,
+) -> None:
+    """Work for a coordinator: as a site with --data, or else on its benchmark."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread a core
+    from fedmix.joining import run_worker
+
+    show_log(logging.ERROR if supervised else logging.INFO)  # the coordinator reports for it
+    if supervised:
+        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
+    plan = WorkerPlan(
+        invite, server, data, benchmark_data, name, model, device, threads, policy, wait, True
+    )
+    run_worker(plan)
+
+
+def _exit_with_supervisor() -> None:
+    os.read(0, 1)  # returns when the supervisor's end of the pipe closes, however it died
+    os._exit(1)
+
+
+def _print_result(result: "RunResult") -> None:
+    last = result.metrics[-1]
+    accuracy = "" if last.accuracy is None else f" with accuracy {last.accuracy:.1%}"
+    print(f"Finished {last.round} rounds{accuracy}. The model and report are in {result.folder}.")

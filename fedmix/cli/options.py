@@ -1,0 +1,67 @@
+"""Arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from fedmix_common.experiment import Experiment
+
+ExperimentArgument = Annotated[
+    str, Argument(metavar="[EXPERIMENT]", help="A preset's name or a TOML file.")
+]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key. Repeatable.")
+]
+Out = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="The run folder; a run in it resumes.", show_default="runs/NAME"),
+]
+SecretsFolder = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="Keys and invites.", show_default="in your state directory"),
+]
+InviteFile = Annotated[Path, Option(metavar="FILE", help="The invite from the coordinator.")]
+Server = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Dial this, not the invite's address.")
+]
+Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
+Model = Annotated[
+    str | None, Option(metavar="SPEC", help="The run's custom model, as FILE.py:make.")
+]
+BenchmarkData = Annotated[
+    Path | None, Option(metavar="PATH", help="This machine's copy of a benchmark's data.")
+]
+SiteData = Annotated[Path | None, Option(metavar="PATH", help="This site's own records.")]
+
+_PRIVACY = "A site's privacy"
+MinGroup = Annotated[
+    int, Option(help="Share nothing that rests on fewer records.", rich_help_panel=_PRIVACY)
+]
+Epsilon = Annotated[
+    float | None, Option(help="This site's own budget for its means.", rich_help_panel=_PRIVACY)
+]
+Delta = Annotated[float, Option(help="The delta of that budget.", rich_help_panel=_PRIVACY)]
+AllowHiddenMeans = Annotated[
+    bool,
+    Option(
+        "--allow-hidden-means",
+        help="Consent to sending hidden-state means in every round.",
+        rich_help_panel=_PRIVACY,
+    ),
+]
+AllowNewRelease = Annotated[
+    bool,
+    Option(
+        "--allow-new-release",
+        help="Consent to sending means that differ from those sent before.",
+        rich_help_panel=_PRIVACY,
+    ),
+]
+
+
+def experiment_from(source: str, settings: list[str] | None) -> "Experiment":
+    from fedmix_common.experiment import load_experiment, parse_settings
+
+    return load_experiment(source, parse_settings(settings or ()))

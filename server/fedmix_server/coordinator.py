@@ -1,0 +1,153 @@
+"""The run itself, round by round."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+
+import torch
+
+from fedmix_common import limits
+from fedmix_common.errors import ConflictError, DivergedError, InputError
+from fedmix_common.evaluation import pooled
+from fedmix_common.models import ModelFactory, build_model, mean_shape
+from fedmix_common.tensors.bundle import Bundle, layout_difference, size_of
+from fedmix_common.tensors.codec import pack
+from fedmix_server.aggregation.state import GlobalState, advance
+from fedmix_server.collectors import ScoreCollector, UpdateCollector
+from fedmix_server.exchange import Exchange
+from fedmix_server.members import Shipment
+from fedmix_server.population.base import Population
+from fedmix_server.recorder import Recorder, is_evaluated
+from fedmix_server.rounds.cohort import choose_cohort
+from fedmix_server.rounds.collapse import likely_cause
+from fedmix_server.storage.metrics import RoundMetrics, SiteScore
+from fedmix_server.storage.run_folder import RunFolder
+
+log = logging.getLogger("fedmix")
+
+
+class Coordinator:
+    def __init__(self, population: Population, folder: RunFolder, recording: Executor) -> None:
+        self._population = population
+        self._experiment = population.experiment
+        self._federation = population.federation
+        self._folder = folder
+        self._recording = recording
+        self._recorded: asyncio.Future[None] | None = None
+        self._shipped: tuple[Bundle, Shipment] | None = None
+
+    async def run(
+        self,
+        factory: ModelFactory | None,
+        device: torch.device,
+        on_round: Callable[[RoundMetrics], None],
+    ) -> None:
+        experiment, folder, compute = self._experiment, self._folder, self._federation.compute
+        schema, test = await self._population.agree()
+        model = await compute(build_model, experiment, schema, factory)
+        state = await compute(self._starting_state, model)
+        folder.update(data_schema=schema)
+        parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        shape = await compute(mean_shape, experiment, schema, model)
+        exchange = Exchange(self._population, shape, len(schema.classes))
+        recorder = Recorder(experiment, folder, model.to(device), schema, test, on_round)
+        try:
+            if state.round < experiment.rounds:
+                await self._population.assemble()
+            try:
+                while state.round < experiment.rounds:
+                    state, metrics = await self._round(state, exchange, parameters)
+                    await self._record(recorder, state, metrics)
+            finally:
+                if self._recorded:
+                    await asyncio.shield(self._recorded)
+        except DivergedError as error:
+            recorder.keep_last_good()
+            raise self._explained(error) from None
+        await compute(folder.save_model, state)
+
+    async def _round(
+        self, state: GlobalState, exchange: Exchange, parameters: list[str]
+    ) -> tuple[GlobalState, RoundMetrics]:
+        experiment, population, federation = self._experiment, self._population, self._federation
+        started, number = time.perf_counter(), state.round + 1
+        size = experiment.clients_per_round
+        cohort = choose_cohort(experiment.seed, number, population.roster(), size)
+        model = await self._shipment(state.weights)
+        pool = await exchange.pool_for(number, cohort, model)
+
+        stage = population.stage("train", number, cohort)
+        updates = UpdateCollector(experiment, state.weights)
+        await federation.gather(stage, updates, [model, *pool])
+        state = await federation.compute(
+            lambda: advance(state, updates.rule.result(), parameters, experiment.aggregate)
+        )
+        metrics = RoundMetrics(
+            round=number,
+            loss=updates.loss,
+            seconds=0,
+            clients=len(stage.done),
+            participants=sorted(stage.done),
+            workers=sorted(set(stage.done.values())),
+        )
+        if experiment.is_sites_run and is_evaluated(experiment, number):
+            await self._score_at_sites(state, metrics)
+        metrics.seconds = round(time.perf_counter() - started, 6)
+        return state, metrics
+
+    async def _score_at_sites(self, state: GlobalState, metrics: RoundMetrics) -> None:
+        model = await self._shipment(state.delivered)
+        stage = self._population.stage("evaluate", state.round, list(self._federation.crew.idle))
+        collector = ScoreCollector()
+        await self._federation.gather(stage, collector, [model])
+        if scores := collector.scores:
+            total = pooled(scores.values())
+            metrics.accuracy = metrics.sites_accuracy = total.accuracy
+            metrics.test_loss = total.loss
+            metrics.sites = {
+                site: SiteScore(accuracy=score.accuracy, records=score.records)
+                for site, score in sorted(scores.items())
+            }
+
+    async def _record(self, recorder: Recorder, state: GlobalState, metrics: RoundMetrics) -> None:
+        """Start storing this round once the last is stored, so a crash costs little."""
+
+        def stop_on_error(recorded: asyncio.Future[None]) -> None:
+            if not recorded.cancelled() and (error := recorded.exception()):
+                self._federation.abort(error)
+
+        if self._recorded:
+            await asyncio.shield(self._recorded)
+        loop = asyncio.get_running_loop()
+        self._recorded = loop.run_in_executor(self._recording, recorder.record, state, metrics)
+        self._recorded.add_done_callback(stop_on_error)
+
+    async def _shipment(self, weights: Bundle) -> Shipment:
+        if not self._shipped or self._shipped[0] is not weights:
+            self._shipped = None  # frees the last one first
+            self._shipped = weights, await self._federation.compute(Shipment, "model", weights)
+        return self._shipped[1]
+
+    def _starting_state(self, model: torch.nn.Module) -> GlobalState:
+        initial = pack(model.state_dict())
+        if size_of(initial.layout) > limits.MODEL_BYTES // 2:  # a worker's sum is twice as large
+            raise InputError(f"The model is past the limit of {limits.MODEL_BYTES // 2:,} bytes.")
+        stored = self._folder.checkpoints.newest()
+        if stored and (difference := layout_difference(initial.layout, stored.weights.layout)):
+            raise ConflictError(
+                f"The model has changed since the run in {self._folder.path} began: {difference}."
+            )
+        self._folder.rewind_to(stored)
+        if stored:
+            log.info("Resuming after round %d.", stored.round)
+        return stored or GlobalState(0, initial)
+
+    def _explained(self, error: DivergedError) -> DivergedError:
+        text = str(error)
+        if "likely cause" not in text:
+            text += " " + likely_cause(self._experiment)
+        if kept := self._folder.checkpoints.rounds():
+            text += f" The last good checkpoint, of round {kept[-1]}, is kept."
+        return DivergedError(text)

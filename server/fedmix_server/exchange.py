@@ -1,0 +1,76 @@
+"""The exchange of means (MAFL): collect them from clients and keep the pool that is sent out."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedmix_common import limits
+from fedmix_common.data.records import Means
+from fedmix_common.errors import InputError
+from fedmix_common.tensors.bundle import Bundle, size_of
+from fedmix_common.tensors.codec import pack
+from fedmix_server.aggregation.pool import make_pool
+from fedmix_server.collectors import MeansCollector, means_layout
+from fedmix_server.members import Shipment
+from fedmix_server.population.base import Population
+
+
+class Exchange:
+    def __init__(self, population: Population, shape: tuple[int, ...], classes: int) -> None:
+        self._population = population
+        self._experiment = population.experiment
+        self._shape = shape
+        self._classes = classes
+        self._parts: dict[tuple[str, ...], Means] = {}
+        self._bundle: Bundle | None = None
+        self._shipments: list[Shipment] = []
+
+    async def pool_for(
+        self, round_number: int, cohort: Sequence[str], model: Shipment
+    ) -> list[Shipment]:
+        """What the round's workers need besides the model: the pool, if the method has one."""
+        if not self._experiment.shares_means:
+            return []
+        if self._experiment.method.layer:  # hidden states change with the weights
+            self._parts = {}
+            await self._collect(round_number, cohort, [model])
+        elif due := self._population.means_due():
+            await self._collect(round_number, due, [])
+        return self._shipments
+
+    async def _collect(
+        self, round_number: int, clients: Sequence[str], shipments: list[Shipment]
+    ) -> None:
+        experiment, federation = self._experiment, self._population.federation
+        most_bytes = limits.POOL_BYTES
+        if experiment.is_sites_run:
+            most_bytes //= max(experiment.partition.clients, len(self._parts) + len(clients))
+        else:
+            self._check_size(clients)
+        collector = MeansCollector(self._shape, self._classes, most_bytes)
+        stage = self._population.stage("means", round_number, clients)
+        await federation.gather(stage, collector, shipments)
+        self._parts |= collector.parts
+        await federation.compute(self._rebuild)
+        if not experiment.is_sites_run:
+            self._parts, self._bundle = {}, None  # no client comes late, so free the copies
+
+    def _rebuild(self) -> None:
+        bundle = Bundle.empty(())
+        if self._parts:
+            experiment = self._experiment
+            pool = make_pool(list(self._parts.values()), experiment.seed, experiment.means.fold)
+            bundle = pack({"x": pool.x, "y": pool.y})
+        if not (self._bundle and np.array_equal(self._bundle.buffer, bundle.buffer)):
+            self._bundle, self._shipments = bundle, [Shipment("pool", bundle)]
+
+    def _check_size(self, clients: Sequence[str]) -> None:
+        size, roster = self._experiment.means.group_size, self._population.roster()
+        count = sum(1 if size == "all" else math.ceil(roster[c] / size) for c in clients)
+        needed = size_of(means_layout(count, self._shape, self._classes))
+        if needed > limits.POOL_BYTES:
+            raise InputError(
+                f"{count:,} means would take {needed:,} bytes, past the pool's limit of "
+                f"{limits.POOL_BYTES:,}. Raise means.group_size."
+            )

@@ -1,0 +1,72 @@
+"""A benchmark run's clients: shares of one data set, which any worker can train."""
+
+from collections.abc import Sequence
+
+from fedmix_common.data.records import Benchmark, Share
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import FedmixError, InputError, WorkerError
+from fedmix_common.experiment import Experiment
+from fedmix_common.tensors.bundle import MalformedError
+from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_server.aggregation.rules import can_presum
+from fedmix_server.federation import Federation
+from fedmix_server.members import Member
+from fedmix_server.population.base import Population
+from fedmix_server.rounds.crew import Kind
+from fedmix_server.rounds.stage import BenchmarkStage, Stage
+from fedmix_server.rounds.start import SettledWorkers
+
+_RETRY_SECONDS = 20.0  # time for a sound worker to turn up after all others failed to start
+
+
+class BenchmarkPopulation(Population):
+    def __init__(
+        self, experiment: Experiment, federation: Federation, benchmark: Benchmark, settle: float
+    ) -> None:
+        super().__init__(experiment, federation)
+        self._benchmark = benchmark
+        self._records = {client: len(share) for client, share in benchmark.clients.items()}
+        self._means_due = list(self._records)
+        self._settled = SettledWorkers(federation.crew, settle)
+        self._setup_error: WorkerError | None = None
+        self._give_up_at = 0.0
+
+    async def agree(self) -> tuple[DataSchema, Share | None]:
+        return self._benchmark.schema, self._benchmark.test
+
+    async def assemble(self) -> None:
+        crew = self.federation.crew
+
+        def obstacle() -> str | None:
+            is_deserted = not crew.ready and not crew.preparing
+            if self._setup_error and is_deserted and crew.clock() >= self._give_up_at:
+                raise self._setup_error
+            return self._settled.obstacle()
+
+        await self.federation.wait_for(obstacle)
+
+    def roster(self) -> dict[str, int]:
+        return self._records
+
+    def stage(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Stage:
+        records = {client: self._records[client] for client in clients}
+        batched = kind == "means" or can_presum(self.experiment)
+        return BenchmarkStage(self.federation.crew, kind, round_number, records, batched)
+
+    def means_due(self) -> list[str]:
+        due, self._means_due = self._means_due, []
+        return due
+
+    def on_description(self, member: Member, description: str) -> None:
+        raise MalformedError("only sites describe their data")
+
+    def check_ready(self, member: Member, ready: pb.Ready) -> None:
+        if ready.fingerprint != self._benchmark.fingerprint:
+            raise InputError(
+                "This worker's data differs from the coordinator's. Give it the same files with "
+                "--benchmark-data, and run the same version of fedmix on both."
+            )
+
+    def on_setup_failure(self, member: Member, error: FedmixError) -> None:
+        self._setup_error = WorkerError(f"No worker could start. On {member.name}: {error}")
+        self._give_up_at = self.federation.crew.clock() + _RETRY_SECONDS

@@ -1,0 +1,72 @@
+"""Evaluates and stores each round. It runs on its own thread, while the next round trains."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from fedmix_common.data.records import Share
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import DivergedError
+from fedmix_common.evaluation import evaluate
+from fedmix_common.experiment import Experiment
+from fedmix_common.tensors.codec import unpack
+from fedmix_server.aggregation.state import GlobalState
+from fedmix_server.rounds.collapse import CollapseWatch, likely_cause
+from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.run_folder import RunFolder
+
+
+def is_evaluated(experiment: Experiment, round_number: int) -> bool:
+    return round_number % experiment.evaluate_every == 0 or round_number == experiment.rounds
+
+
+class Recorder:
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        model: nn.Module,
+        schema: DataSchema,
+        test: Share | None,
+        on_round: Callable[[RoundMetrics], None],
+    ) -> None:
+        self._experiment = experiment
+        self._folder = folder
+        self._model = model
+        self._schema = schema
+        self._test = test
+        self._on_round = on_round
+        guessing = 1 / len(schema.classes)
+        if test:
+            guessing = int(test.records.y[test.rows].bincount().max()) / len(test)
+        self._watch = CollapseWatch(experiment, guessing)
+        for metrics in folder.metrics:
+            self._watch.observe(metrics.round, metrics.accuracy)
+
+    def record(self, state: GlobalState, metrics: RoundMetrics) -> None:
+        if self._test and is_evaluated(self._experiment, state.round):
+            self._evaluate(state, self._test, metrics)
+        # Metrics first: a line with no checkpoint is dropped on resume, but the reverse is a gap.
+        self._folder.metrics.append(metrics)
+        self._watch.observe(state.round, metrics.accuracy)
+        self._on_round(metrics)
+        self._watch.check()
+        self._folder.checkpoints.save(state)
+        self._folder.checkpoints.keep_only(
+            {state.round, state.round - 1, self._watch.last_good_round}
+        )
+
+    def keep_last_good(self) -> None:
+        """After a divergence, drop the checkpoints in which the model had already fallen."""
+        if self._watch.is_falling:
+            self._folder.checkpoints.keep_only({self._watch.last_good_round})
+
+    def _evaluate(self, state: GlobalState, test: Share, metrics: RoundMetrics) -> None:
+        self._model.load_state_dict(unpack(state.delivered))
+        score = evaluate(self._model, self._schema, test)
+        if not score.loss < float("inf"):
+            raise DivergedError(
+                f"Training diverged in round {state.round}: the test loss is {score.loss}. "
+                + likely_cause(self._experiment)
+            )
+        metrics.accuracy, metrics.test_loss = score.accuracy, score.loss

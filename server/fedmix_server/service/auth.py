@@ -1,0 +1,31 @@
+"""Every call carries a token, whichever service it is for."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import grpc
+
+from fedmix_server.trust.secrets import Secrets, digest
+
+
+def token_digest(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
+    header = next((value for key, value in metadata or () if key == "authorization"), "")
+    return digest(str(header).removeprefix("Bearer "))
+
+
+async def _deny(_requests: Any, context: Any) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing, wrong or revoked.")
+
+
+class RequireToken(grpc.aio.ServerInterceptor):
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if token_digest(handler_call_details.invocation_metadata) in self._secrets.grants():
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_deny)

@@ -1,0 +1,107 @@
+"""Reads one worker's stream and passes what it says to the federation."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from fedmix_common import limits
+from fedmix_common.errors import FedmixError
+from fedmix_common.tensors.bundle import MalformedError, size_of
+from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_common.wire.chunks import read_manifest, receive_bundle
+from fedmix_common.wire.errors import printable, remote_error
+from fedmix_server.members import Member
+from fedmix_server.population.base import Population
+from fedmix_server.service.budget import UploadBudget
+
+log = logging.getLogger("fedmix")
+
+_CHUNK_SECONDS = 60.0  # a stalled upload holds room that others wait for
+
+
+class Connection:
+    def __init__(
+        self,
+        member: Member,
+        read: Callable[[], Awaitable[pb.WorkerMessage | None]],
+        population: Population,
+        budget: UploadBudget,
+        on_ready: Callable[[Member, pb.Ready], None],
+    ) -> None:
+        self._member = member
+        self._read = read
+        self._population = population
+        self._federation = population.federation
+        self._budget = budget
+        self._on_ready = on_ready
+        self._unread: pb.WorkerMessage | None = None
+        self._has_described = False
+
+    async def listen(self) -> None:
+        """Return when the worker closes its stream."""
+        member, federation = self._member, self._federation
+        while message := self._unread or await self._read():
+            self._unread = None
+            if member not in federation.members or federation.farewell:
+                continue
+            try:
+                await self._handle(message)
+            except FedmixError as error:
+                log.warning("%s is turned away: %s", member.name, error)
+                self._population.on_setup_failure(member, error)
+                federation.dismiss(member, type(error)(f"The coordinator refused: {error}"))
+
+    async def _handle(self, message: pb.WorkerMessage) -> None:
+        is_preparing = self._member.name in self._federation.crew.preparing
+        match message.WhichOneof("body"):
+            case "description" if is_preparing and not self._has_described:
+                self._has_described = True
+                self._population.on_description(self._member, message.description)
+            case "ready" if is_preparing:
+                self._population.check_ready(self._member, message.ready)
+                self._on_ready(self._member, message.ready)
+            case "result":
+                await self._take_result(message.result)
+            case "failure":
+                self._take_failure(message.failure)
+            case "chunk":
+                pass  # of a result that was not wanted
+            case other:
+                raise MalformedError(f"it sent {other} out of turn")
+
+    async def _take_result(self, result: pb.Result) -> None:
+        federation = self._federation
+        if not (attempt := federation.attempt_of(self._member, result.id)):
+            log.warning(
+                "%s: its result was rejected: it is stale, for round %d, attempt %d.",
+                *(self._member.name, result.id.round, result.id.attempt),
+            )
+            return
+        try:
+            layout = read_manifest(result.manifest, limits.MODEL_BYTES)
+            if federation.expects(attempt, result, layout):
+                async with self._budget.room_for(size_of(layout)):
+                    bundle = await receive_bundle(layout, self._next_chunk)
+                    await federation.deliver(attempt, result, bundle)
+        except FedmixError as error:
+            federation.reject(attempt, type(error)(printable(str(error))))
+
+    async def _next_chunk(self) -> bytes:
+        try:
+            async with asyncio.timeout(_CHUNK_SECONDS):
+                message = await self._read()
+        except TimeoutError:
+            raise MalformedError(f"the stream stalled for {_CHUNK_SECONDS:g} s") from None
+        chunk = message.chunk if message else b""
+        if not chunk:
+            self._unread = message
+        return chunk
+
+    def _take_failure(self, failure: pb.Failure) -> None:
+        member, error = self._member, remote_error(failure)
+        if not failure.HasField("id"):
+            log.warning("%s could not start: %s", member.name, error)
+            self._population.on_setup_failure(member, error)
+            self._federation.dismiss(member, error)
+        elif attempt := self._federation.attempt_of(member, failure.id):
+            self._federation.fail(attempt, error)

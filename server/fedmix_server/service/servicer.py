@@ -1,0 +1,96 @@
+"""The `Work` call: admits a worker, then carries messages both ways until one side ends it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from fedmix_common.errors import FedmixError, RefusedError
+from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_common.wire.errors import printable
+from fedmix_common.wire.experiment import encode_experiment
+from fedmix_server.members import Member, finish_message
+from fedmix_server.population.base import Population
+from fedmix_server.service.auth import token_digest
+from fedmix_server.service.budget import UploadBudget
+from fedmix_server.service.connection import Connection
+from fedmix_server.trust.secrets import Secrets
+
+log = logging.getLogger("fedmix")
+Context = grpc.aio.ServicerContext[pb.WorkerMessage, pb.CoordinatorMessage]
+
+_HELLO_SECONDS = 30.0
+_GOODBYE_SECONDS = 5.0
+_SITE_UPLOADS = 8  # sites may be on slow links, which should not queue behind each other
+
+
+class Servicer:
+    def __init__(
+        self, population: Population, secrets: Secrets, on_platform: Callable[[str], None]
+    ) -> None:
+        self.last_arrival = population.federation.crew.clock()
+        self._population = population
+        self._federation = population.federation
+        self._secrets = secrets
+        self._on_platform = on_platform
+        self._experiment = encode_experiment(population.experiment)
+        is_sites_run = population.experiment.is_sites_run
+        self._budget = UploadBudget(_SITE_UPLOADS) if is_sites_run else UploadBudget()
+        self._instances: dict[str, str] = {}  # by name, the process that was last ready
+
+    async def Work(self, _requests: Any, context: Context) -> None:
+        async def read() -> pb.WorkerMessage | None:
+            message = await context.read()
+            return message if isinstance(message, pb.WorkerMessage) else None
+
+        async with asyncio.timeout(_HELLO_SECONDS):
+            first = await read()
+        self.last_arrival = self._federation.crew.clock()
+        try:
+            member = self._admit(first.hello if first else pb.Hello(), context)
+        except FedmixError as error:
+            log.warning("A worker at %s is turned away: %s", context.peer(), error)
+            await context.write(finish_message(error))
+            return
+        connection = Connection(member, read, self._population, self._budget, self._on_ready)
+        listening = asyncio.create_task(connection.listen())
+        speaking = asyncio.create_task(self._speak(member, context))
+        try:
+            await asyncio.wait((listening, speaking), return_when=asyncio.FIRST_COMPLETED)
+            if speaking.done() and not speaking.exception():
+                await asyncio.wait((listening,), timeout=_GOODBYE_SECONDS)
+            if listening.done():
+                listening.result()
+        finally:
+            listening.cancel()
+            speaking.cancel()
+            if member in self._federation.members and not self._federation.farewell:
+                log.info("%s has left.", member.name)
+            self._federation.leave(member)
+
+    def _admit(self, hello: pb.Hello, context: Context) -> Member:
+        federation = self._federation
+        digest = token_digest(context.invocation_metadata())
+        if not hello.instance or not (grant := self._secrets.grants().get(digest)):
+            raise RefusedError("The greeting is malformed.")
+        member = federation.join(federation.members.name_for(hello, grant), hello, digest)
+        welcome = pb.Welcome(name=member.name, slot=member.slot, experiment=self._experiment)
+        member.send(federation.farewell or pb.CoordinatorMessage(welcome=welcome))
+        return member
+
+    def _on_ready(self, member: Member, ready: pb.Ready) -> None:
+        log.info("%s has joined, on %s.", member.name, printable(ready.device, 100))
+        restarted = self._instances.get(member.name) != member.instance
+        self._instances[member.name] = member.instance
+        self._federation.mark_ready(member, ready.records, restarted=restarted)
+        self._on_platform(printable(ready.platform, 200))
+
+    @staticmethod
+    async def _speak(member: Member, context: Context) -> None:
+        while True:
+            for message in await member.outbox.get():
+                await context.write(message)
+                if message.HasField("finish"):
+                    return

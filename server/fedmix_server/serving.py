@@ -1,0 +1,161 @@
+"""Puts a coordinator together, and ends it in the right order."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedmix_common.data.records import Benchmark
+from fedmix_common.devices import open_device
+from fedmix_common.errors import DivergedError, FedmixError, StorageError
+from fedmix_common.experiment import Experiment
+from fedmix_common.models import ModelFactory
+from fedmix_common.wire.address import Address
+from fedmix_server.coordinator import Coordinator
+from fedmix_server.federation import Federation
+from fedmix_server.members import Members
+from fedmix_server.population.base import Population
+from fedmix_server.population.benchmark import BenchmarkPopulation
+from fedmix_server.population.sites import SitesPopulation
+from fedmix_server.service.listener import listening
+from fedmix_server.service.servicer import Servicer
+from fedmix_server.storage.lock import exclusive
+from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.run_folder import RunFolder
+from fedmix_server.trust.certificates import Identity
+from fedmix_server.trust.secrets import Secrets
+
+log = logging.getLogger("fedmix")
+
+_RELEASE_SECONDS = 6.0
+_MOST_PLATFORMS = 100
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    experiment: Experiment
+    benchmark: Benchmark | None  # None in a sites run
+    out: Path
+    secrets: Path
+    listen: Address
+    advertise: Address | None = None
+    identity: Identity | None = None  # the user's own certificates
+    factory: ModelFactory | None = None
+    device: str = "auto"  # for evaluation
+    threads: int = 1
+    settle: float = 3.0  # seconds without a new worker before the run starts, and before it leaves
+    on_round: Callable[[RoundMetrics], None] = lambda metrics: None
+    on_end: Callable[[RunFolder], None] = lambda folder: None  # before workers are released
+    # Runs beside the rounds once the port is open. An error in it ends the run.
+    companion: Callable[[Secrets, Address], Coroutine[Any, Any, None]] | None = None
+
+
+async def serve(plan: ServerPlan) -> None:
+    experiment, folder, secrets = plan.experiment, RunFolder(plan.out), Secrets(plan.secrets)
+    with ExitStack() as stack:
+        stack.enter_context(
+            folder.opened(experiment, plan.benchmark.fingerprint if plan.benchmark else "")
+        )
+        identity = plan.identity or secrets.own_identity()
+        secrets.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        stack.enter_context(exclusive(secrets.private))
+        computing, recording = (stack.enter_context(_thread(plan.threads)) for _ in range(2))
+        info = folder.info()
+        federation = Federation(info.id, Members(secrets, experiment.is_sites_run), computing)
+        population: Population = (
+            BenchmarkPopulation(experiment, federation, plan.benchmark, plan.settle)
+            if plan.benchmark
+            else SitesPopulation(experiment, federation, info.data_schema)
+        )
+        servicer = Servicer(population, secrets, _platform_keeper(folder, experiment))
+        is_finished = info.state == "finished" and folder.has_model()
+        if is_finished:
+            federation.say_farewell(None)
+        secrets.mark_finished(is_finished)
+        async with listening(servicer, secrets, identity, plan.listen, plan.advertise) as address:
+            if is_finished:
+                log.info("The run in %s has already finished.", plan.out)
+            else:
+                coordinator = Coordinator(population, folder, recording)
+                try:
+                    await _train(plan, coordinator, federation, secrets, address)
+                except FedmixError as error:
+                    await _end_in_failure(plan, folder, federation, error)
+                    raise
+                folder.update(state="finished", error=None)
+                await federation.compute(plan.on_end, folder)
+                secrets.mark_finished(True)
+                federation.say_farewell(None)
+            await _release(federation, lambda: servicer.last_arrival + plan.settle)
+
+
+async def _train(
+    plan: ServerPlan,
+    coordinator: Coordinator,
+    federation: Federation,
+    secrets: Secrets,
+    address: Address,
+) -> None:
+    async def accompany() -> None:
+        try:
+            if plan.companion:
+                await plan.companion(secrets, address)
+        except Exception as error:
+            federation.abort(error)
+
+    device = await federation.compute(open_device, plan.device)
+    companion = asyncio.create_task(accompany())
+    try:
+        await coordinator.run(plan.factory, device, plan.on_round)
+    finally:
+        companion.cancel()
+
+
+async def _end_in_failure(
+    plan: ServerPlan, folder: RunFolder, federation: Federation, error: FedmixError
+) -> None:
+    if isinstance(error, StorageError):
+        return  # the workers wait, and go on once the disk is put right and the run is resumed
+    with suppress(StorageError):
+        state = "diverged" if isinstance(error, DivergedError) else "failed"
+        folder.update(state=state, error=str(error))
+        if folder.metrics.count():
+            await federation.compute(plan.on_end, folder)
+    federation.say_farewell(type(error)(f"The run has ended. {error}"))
+    await _release(federation, lambda: 0.0)
+
+
+async def _release(federation: Federation, not_before: Callable[[], float]) -> None:
+    """Stay until every worker has heard that the run is over."""
+    clock = federation.crew.clock
+    give_up_at = clock() + _RELEASE_SECONDS
+    while clock() < not_before() or (federation.members.present and clock() < give_up_at):
+        await asyncio.sleep(0.02)
+
+
+def _thread(torch_threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch_threads,))
+
+
+def _platform_keeper(folder: RunFolder, experiment: Experiment) -> Callable[[str], None]:
+    platforms = folder.info().platforms
+
+    def keep(platform: str) -> None:
+        if platform in platforms or len(platforms) >= _MOST_PLATFORMS:
+            return
+        if platforms and not experiment.is_sites_run:
+            log.warning(
+                "Workers differ (%s; %s), so the weights will depend on which trains which client.",
+                *(platforms[0], platform),
+            )
+        platforms.append(platform)
+        with suppress(StorageError):  # the next checkpoint reports a full disk
+            folder.update(platforms=platforms)
+
+    return keep

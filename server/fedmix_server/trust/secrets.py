@@ -1,0 +1,161 @@
+"""The secrets folder. Workers may see its top level; `private/` is the coordinator's alone."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+from pydantic import BaseModel, Field, ValidationError
+
+from fedmix_common.errors import InputError, RefusedError, StorageError
+from fedmix_common.storage import write_atomically
+from fedmix_common.wire.address import Address
+from fedmix_common.wire.invite import FINISHED_MARK, NAME_PATTERN, Invite
+from fedmix_server.trust.certificates import Identity, make_identity
+
+
+def _new_token() -> str:
+    return secrets.token_urlsafe(32)
+
+
+class _Keys(BaseModel):
+    version: Literal[1] = 1
+    identity: Identity = Field(default_factory=make_identity)
+    probe_token: str = Field(default_factory=_new_token)  # good for health checks only
+    common_token: str | None = Field(default_factory=_new_token)
+    named_tokens: dict[str, str] = {}
+    name_owners: dict[str, str] = {}  # the digest of the site key that first used each name
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What a token allows."""
+
+    may_work: bool
+    name: str | None = None
+
+
+class Secrets:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.private = folder / "private"
+        self.common_invite = folder / "invite.json"
+        self.probe_invite = self.private / "probe.json"
+        self._path = self.private / "keys.json"
+        self._grants: dict[str, Grant] = {}
+        self._grants_from = b""
+
+    def own_identity(self) -> Identity:
+        with self._editing() as keys:
+            return keys.identity
+
+    def publish(
+        self, identity: Identity, *, advertised: Address, local: Address, tls: bool
+    ) -> None:
+        """Write every invite anew, for the address that the coordinator now has."""
+        with self._editing() as keys:
+            probe = Invite(
+                address=str(local),
+                tls=tls,
+                ca=identity.ca,
+                certificate_name=identity.name,
+                token=keys.probe_token,
+            )
+            probe.write(self.probe_invite)
+            template = probe.model_copy(update={"address": str(advertised)})
+            template.write(self.private / "template.json")
+            for name, token in keys.named_tokens.items():
+                self._write_invite(self._named_invite(name), token)
+            if keys.common_token:
+                self._write_invite(self.common_invite, keys.common_token)
+
+    def mark_finished(self, finished: bool) -> None:
+        if finished:
+            write_atomically(self.folder / FINISHED_MARK, "")
+        else:
+            (self.folder / FINISHED_MARK).unlink(missing_ok=True)
+
+    def issue(self, name: str) -> Path:
+        """Give a site its own invite. This ends the common one, and any that the name had."""
+        check_name(name)
+        if not self.probe_invite.exists():
+            raise InputError("No coordinator has used this folder. Start `fedmix server` first.")
+        with self._editing() as keys:
+            keys.common_token = None
+            keys.named_tokens[name] = _new_token()
+            self._write_invite(self._named_invite(name), keys.named_tokens[name])
+        self.common_invite.unlink(missing_ok=True)
+        return self._named_invite(name)
+
+    def revoke(self, name: str) -> None:
+        if not self._path.exists() or name not in self._read().named_tokens:
+            raise InputError(
+                f"{name!r} has no invite of its own. To shut out a site that has the common "
+                "invite, give each of the others a named one."
+            )
+        with self._editing() as keys:
+            del keys.named_tokens[name]
+        self._named_invite(name).unlink(missing_ok=True)
+
+    def grants(self) -> dict[str, Grant]:
+        """By the digest of each token that is valid now."""
+        if (content := self._path.read_bytes()) != self._grants_from:
+            keys = self._read()
+            grants = {token: Grant(True, name) for name, token in keys.named_tokens.items()}
+            grants[keys.probe_token] = Grant(False)
+            if keys.common_token:
+                grants[keys.common_token] = Grant(True)
+            self._grants = {digest(token): grant for token, grant in grants.items()}
+            self._grants_from = content
+        return self._grants
+
+    def bind_name(self, name: str, site_key: str) -> None:
+        with self._editing() as keys:
+            if keys.name_owners.setdefault(name, digest(site_key)) != digest(site_key):
+                raise RefusedError(
+                    f"The name {name!r} belongs to another site. Choose another --name, or ask "
+                    "for a named invite."
+                )
+
+    def _named_invite(self, name: str) -> Path:
+        return self.private / "invites" / f"{name}.json"
+
+    def _write_invite(self, path: Path, token: str) -> None:
+        Invite.read(self.private / "template.json").model_copy(update={"token": token}).write(path)
+
+    def _read(self) -> _Keys:
+        try:
+            return _Keys.model_validate_json(self._path.read_bytes())
+        except ValidationError:  # its text would quote keys
+            raise StorageError(
+                f"{self._path} is damaged. Delete it to make new keys; every site then needs a "
+                "new invite."
+            ) from None
+
+    @contextmanager
+    def _editing(self) -> Iterator[_Keys]:
+        self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(self.private / "keys.lock"):
+            stored = self._read() if self._path.exists() else None
+            keys = stored.model_copy(deep=True) if stored else _Keys()
+            yield keys
+            if keys != stored:
+                write_atomically(self._path, keys.model_dump_json(indent=2), secret=True)
+
+
+def digest(secret: str) -> str:
+    """Secrets are looked up by digest, so that a comparison's timing says nothing of them."""
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(
+            f"{name[:80]!r} cannot be a name. Use up to 64 letters, digits, spaces, dots and "
+            "dashes, and begin with a letter or digit."
+        )
