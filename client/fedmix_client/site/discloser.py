@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import logging
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from fedmix_client.privacy import private_means, private_names
 from fedmix_client.site import ledger
+from fedmix_client.site.consent import stands
 from fedmix_client.site.ledger import Entry
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release, check_size, covering_groups, exact_means
@@ -21,7 +21,6 @@ from fedmix_client.site.terms import (
     budget_for,
     check_grouping,
     grouping_for,
-    obstacle,
 )
 from fedmix_common.data.agreement import declared_names
 from fedmix_common.data.description import MAX_DESCRIPTION_BYTES, SiteDescription
@@ -31,13 +30,12 @@ from fedmix_common.data.files.encoding import encode, split_rows
 from fedmix_common.data.names import key_of
 from fedmix_common.data.records import Means, Records, Share
 from fedmix_common.data.schema import DataSchema
-from fedmix_common.errors import InputError, RefusedError
+from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 
 if TYPE_CHECKING:
     from fedmix_common.data.files.tables import Table
 
-log = logging.getLogger(__name__)
 
 _NAMES_EPSILON, _NAMES_DELTA = 0.25, 0.5  # shares of the budget, where classes are not declared
 
@@ -67,8 +65,7 @@ class Discloser:
         terms = self._wanted_terms(policy)
         with ledger.locked():
             earlier = ledger.matches(self._records, path)
-            spent = any(match.entry.consent_id == policy.consent_id for match in earlier)
-            if earlier and self._stands(earlier[-1], terms, policy.allow_new_release and not spent):
+            if earlier and stands(earlier, contents.digest, terms, policy, experiment):
                 self.entry = earlier[-1].entry
                 self.rows = self._split(self.entry.terms)
             else:
@@ -118,37 +115,6 @@ class Discloser:
             if is_table
             else {},
         )
-
-    def _stands(self, match: ledger.Match, terms: Terms, has_consent: bool) -> bool:
-        """Whether the earlier release is sent again. If it can be neither sent nor replaced, refuse."""
-        entry, experiment = match.entry, self._experiment
-        reason = obstacle(entry.terms, terms)
-        if match.overlap < 0.5:
-            reason = "most of the records have changed"
-        changes = {
-            "the records": entry.digest != self._contents.digest,
-            "the holdout, columns, floor or budget": entry.terms != terms,
-            "the grouping": experiment.shares_means
-            and entry.grouping not in (None, grouping_for(experiment, terms.floor)),
-            "the image size": entry.description.pixels
-            and entry.layout is not None
-            and experiment.data.image_size not in (None, entry.layout.input_shape[1]),
-        }
-        changed = " and ".join(what for what, differs in changes.items() if differs)
-        if has_consent and (reason or changed):
-            return False
-        if reason:
-            raise RefusedError(
-                f"This site's earlier release cannot serve this run: {reason}. Differences between "
-                "releases can expose records. To consent to one more, pass --allow-new-release."
-            )
-        if changed:
-            log.warning(
-                "Sending this site's earlier release again, although %s changed since. "
-                "To consent to a new one, pass --allow-new-release.",
-                changed,
-            )
-        return True
 
     def _split(self, terms: Terms) -> tuple[Array, Array]:
         # Not by class: under a budget, the split must not depend on what the records hold.

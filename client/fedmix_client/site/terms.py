@@ -78,17 +78,3 @@ def check_grouping(experiment: Experiment, budget: Budget | None) -> None:
             f"This site's budget ({budget}) needs groups that do not depend on the records, but "
             'the experiment sets means.grouping = "class".'
         )
-
-
-def obstacle(old: Terms, new: Terms) -> str | None:
-    """Why a release on the old terms cannot stand in for one on the new."""
-    if new.label != old.label:
-        return f"the label was {old.label!r} and is now {new.label!r}"
-    for name, kind in new.columns.items():
-        if name not in old.columns or {kind, old.columns[name]} == {"number", "category"}:
-            return f"column {name!r} was not part of it as a {kind}"
-    if new.floor > old.floor:
-        return f"its floor was {old.floor} records and is now {new.floor}"
-    if new.budget and not (old.budget and old.budget.meets(new.budget)):
-        return f"its budget was {old.budget or 'none'} and is now {new.budget}"
-    return None

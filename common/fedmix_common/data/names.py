@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Value = TypeVar("_Value")
+_STOP = re.compile(r"\w\.$")
 _WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]0+)?")
 
 
@@ -21,7 +22,9 @@ def tidy(name: object) -> str:
 
 
 def key_of(name: object) -> str:
-    return re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", tidy(name).casefold().replace("\u2019", "'"))
+    """Equal for names that differ only in case, spacing, width or a closing full stop."""
+    text = tidy(unicodedata.normalize("NFKC", str(name))).casefold().replace("\u2019", "'")
+    return re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", text[:-1] if _STOP.search(text) else text)
 
 
 def by_key(values: Mapping[str, _Value] | None) -> dict[str, _Value]:
@@ -44,9 +47,14 @@ def distinct(names: Iterable[object]) -> tuple[str, ...]:
     kept = [
         form
         for key, forms in spellings.items()
-        for form in (forms if alphabet and len(key) == 1 else [max(forms)])
+        for form in (forms if alphabet and len(key) == 1 else [_plainest(forms)])
     ]
     return tuple(sorted(kept, key=lambda name: (natural_order(name), name)))
+
+
+def _plainest(spellings: set[str]) -> str:
+    """The shortest, in ASCII and then in lower case if there is a choice."""
+    return max(spellings, key=lambda name: (-len(name), name.isascii(), name))
 
 
 def positions(names: Iterable[object], known: Sequence[str]) -> NDArray[np.int64]:

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections import Counter
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from fedmix_common.data.files.contents import Contents, Request
+from fedmix_common.data.files.contents import Array, Contents, Request
 from fedmix_common.data.files.sheet import Sheet
 from fedmix_common.data.files.tables import table_contents
 from fedmix_common.errors import InputError
@@ -59,8 +58,8 @@ def read_sheet(file: Path) -> Sheet:
 def _sample(lines: list[str], delimiter: str) -> dict[int, list[str]]:
     """The first rows that are neither empty nor comments, by the line on which each ends."""
     reader = csv.reader(lines, delimiter=delimiter)
-    rows = {reader.line_num: [cell.strip() for cell in row] for row in islice(reader, len(lines))}
-    return {line: row for line, row in rows.items() if any(row) and not row[0].startswith("# ")}
+    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    return {line: row for line, row in rows if any(row) and not row[0].startswith("# ")}
 
 
 def _regularity(sample: dict[int, list[str]]) -> int:
@@ -88,7 +87,7 @@ def _header(file: Path, sample: dict[int, list[str]]) -> tuple[int, list[str]]:
 
 def _parse(
     file: Path, body: str, delimiter: str, width: int, first_row: int
-) -> tuple[list[pa.ChunkedArray], "np.typing.NDArray[np.int64]"]:
+) -> tuple[list[pa.ChunkedArray], Array]:
     """Every cell as trimmed text, and each row's number as a spreadsheet shows it."""
     odd_rows = []
 
@@ -102,7 +101,7 @@ def _parse(
             io.BytesIO(body.encode()),
             arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
             arrow_csv.ParseOptions(
-                delimiter,
+                delimiter=delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=note,

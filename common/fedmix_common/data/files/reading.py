@@ -13,7 +13,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 
 
-def read_labelled(source: DataSource, experiment: Experiment, schema: DataSchema) -> Share:
+def read_labelled(source: DataSource | str, experiment: Experiment, schema: DataSchema) -> Share:
     """The records at `source`; only its test part, if it has a train part too."""
     contents = read_contents(source, Request(schema.label or experiment.data.label, schema=schema))
     labels = contents.known_labels
@@ -32,7 +32,7 @@ def read_labelled(source: DataSource, experiment: Experiment, schema: DataSchema
     return Share(records, torch.from_numpy(rows))
 
 
-def read_unlabelled(source: DataSource, schema: DataSchema) -> tuple[Contents, Share]:
+def read_unlabelled(source: DataSource | str, schema: DataSchema) -> tuple[Contents, Share]:
     """Every input at `source`, in order. Labels are neither needed nor read."""
     contents = read_contents(source, Request(labelled=False, schema=schema))
     x = torch.from_numpy(encode(contents, schema))

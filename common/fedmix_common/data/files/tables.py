@@ -53,7 +53,7 @@ class Table(Inputs):
     def holds_numbers(self, key: str) -> bool | None:
         """None for an empty column."""
         shares = [s for sheet in self._sheets if (s := sheet.numeric_share(key)) is not None]
-        return sum(shares) / len(shares) > 0.5 if shares else None
+        return sum(shares) / len(shares) >= 0.5 if shares else None
 
     def identifies(self, key: str, kind: str) -> bool:
         """Whether the column's name or variety suggests that it tells who a row is."""

@@ -1,0 +1,60 @@
+"""Whether a site sends its earlier release again, makes a new one, or refuses."""
+
+import logging
+
+from fedmix_client.site.ledger import Entry, Match
+from fedmix_client.site.policy import SitePolicy
+from fedmix_client.site.terms import Terms, grouping_for
+from fedmix_common.errors import RefusedError
+from fedmix_common.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+
+def stands(
+    earlier: list[Match], digest: str, terms: Terms, policy: SitePolicy, experiment: Experiment
+) -> bool:
+    """Whether the newest of the `earlier` releases is sent again, rather than replaced."""
+    entry = earlier[-1].entry
+    changes = " and ".join(_changes(entry, digest, terms, experiment))
+    obstacle = _obstacle(entry.terms, terms)
+    if earlier[-1].overlap < 0.5:
+        obstacle = "most of the records have changed"
+    is_spent = any(match.entry.consent_id == policy.consent_id for match in earlier)
+    if (obstacle or changes) and policy.allow_new_release and not is_spent:
+        return False
+    advice = "To consent to a new one, restart with --allow-new-release."
+    if obstacle:
+        raise RefusedError(
+            f"This site's earlier release cannot serve this run: {obstacle}. "
+            f"Differences between releases can expose records. {advice}"
+        )
+    if changes:
+        log.warning("This site sends its earlier release, although %s changed. %s", changes, advice)
+    return True
+
+
+def _changes(entry: Entry, digest: str, terms: Terms, experiment: Experiment) -> list[str]:
+    grouping = grouping_for(experiment, terms.floor)
+    side = entry.layout.input_shape[1] if entry.layout and entry.description.pixels else None
+    differs = {
+        "the records": entry.digest != digest,
+        **{f"the {name}": value != getattr(entry.terms, name) for name, value in terms},
+        "the grouping": experiment.shares_means and entry.grouping not in (None, grouping),
+        "the image size": side and experiment.data.image_size not in (None, side),
+    }
+    return [what for what, has_changed in differs.items() if has_changed]
+
+
+def _obstacle(old: Terms, new: Terms) -> str | None:
+    """Why a release on the old terms cannot stand in for one on the new."""
+    if new.label != old.label:
+        return f"the label was {old.label!r} and is now {new.label!r}"
+    for name, kind in new.columns.items():
+        if name not in old.columns or {kind, old.columns[name]} == {"number", "category"}:
+            return f"column {name!r} was not part of it as a {kind}"
+    if new.floor > old.floor:
+        return f"its floor was {old.floor} records and is now {new.floor}"
+    if new.budget and not (old.budget and old.budget.meets(new.budget)):
+        return f"its budget was {old.budget or 'none'} and is now {new.budget}"
+    return None

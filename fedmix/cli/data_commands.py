@@ -1,0 +1,59 @@
+"""`fedmix inspect`, `evaluate` and `predict`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedmix.cli import options
+
+RunDir = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
+Inputs = Annotated[
+    Path, Argument(metavar="PATH", help="A folder of images, a table, an .npz or LEAF JSON.")
+]
+
+
+def inspect(
+    experiment: options.ExperimentArgument = "demo",
+    settings: options.Settings = None,
+    data: options.SiteData = None,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the means go.")] = Path("inspection"),
+    min_group: options.MinGroup = 10,
+    epsilon: options.Epsilon = None,
+    delta: options.Delta = 1e-5,
+    allow_hidden_means: options.AllowHiddenMeans = False,
+    allow_new_release: options.AllowNewRelease = False,
+) -> None:
+    """Show how the data splits and what is shared; with --data, all that a site would send."""
+    from fedmix.inspection import inspect_benchmark, inspect_site
+    from fedmix_client.site.policy import SitePolicy
+    from fedmix_common.errors import InputError
+
+    policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
+    if data is not None:
+        as_site = [*(settings or ()), "data.source=sites"]
+        lines = inspect_site(data, policy, options.experiment_from(experiment, as_site), out)
+    elif policy != SitePolicy():
+        raise InputError("The privacy options are a site's. Give its records with --data.")
+    else:
+        lines = inspect_benchmark(options.experiment_from(experiment, settings), out)
+    for line in lines:
+        print(line)
+
+
+def evaluate(run_dir: RunDir, path: Inputs, model: options.Model = None) -> None:
+    """Score a run's model on labelled records."""
+    from fedmix import inference
+
+    score = inference.evaluate(run_dir, path, model)
+    print(
+        f"accuracy {score.accuracy:.4f} ({score.correct} of {score.records}), loss {score.loss:.4f}"
+    )
+
+
+def predict(run_dir: RunDir, path: Inputs, model: options.Model = None) -> None:
+    """Print the predicted class of each input, as CSV."""
+    from fedmix import inference
+
+    inference.write_predictions(inference.predict(run_dir, path, model), sys.stdout)

@@ -1,0 +1,109 @@
+"""Use a run's model on new data, with the run's own preprocessing."""
+
+import csv
+import math
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from torch import Tensor, nn
+
+from fedmix_common import evaluation
+from fedmix_common.data.files import DataSource, read_labelled, read_unlabelled
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError
+from fedmix_common.models import ModelFactory, build_model, resolve_factory
+from fedmix_server.storage.run_folder import RunFolder
+
+_FORMULA = re.compile(r"(?!-\d+$)\s*[=+\-@]|[\t\r]")
+
+
+@dataclass(frozen=True)
+class Prediction:
+    input: str  # an image's file, or else the input's number, from 1
+    prediction: str
+    confidence: float
+
+
+def load_model(run_dir: Path | str, model: str | ModelFactory | None = None) -> nn.Module:
+    """The run's model, in eval mode. It takes inputs in stored units and scales them itself.
+
+    Its `read_inputs(path or Dataset)` makes such inputs, and `class_names` names its outputs.
+    A custom `model` is named here, never by the folder, which may be a stranger's.
+    """
+    module, schema = _trained(RunFolder(run_dir), model)
+    module.register_forward_pre_hook(partial(_standardise, schema))
+    vars(module).update(class_names=schema.classes, read_inputs=partial(_read_inputs, schema))
+    return module
+
+
+def evaluate(
+    run_dir: Path | str, data: DataSource | str, model: str | ModelFactory | None = None
+) -> evaluation.Score:
+    """The score on labelled records; on the test part only, if there is a train part too."""
+    folder = RunFolder(run_dir)
+    module, schema = _trained(folder, model)
+    return evaluation.evaluate(module, schema, read_labelled(data, folder.experiment(), schema))
+
+
+def predict(
+    run_dir: Path | str, data: DataSource | str, model: str | ModelFactory | None = None
+) -> list[Prediction]:
+    """One prediction for each input, in order. Labels in the data are not read."""
+    module, schema = _trained(RunFolder(run_dir), model)
+    contents, share = read_unlabelled(data, schema)
+    best = [logits.softmax(1).max(1) for logits in evaluation.logits_of(module, schema, share)]
+    indices = torch.cat([batch.indices for batch in best]).tolist()
+    confidences = torch.cat([batch.values for batch in best]).tolist()
+    names = contents.files if len(contents.files) == len(share) else range(1, len(share) + 1)
+    return [
+        Prediction(str(name), schema.classes[index], confidence)
+        for name, index, confidence in zip(names, indices, confidences, strict=True)
+    ]
+
+
+def write_predictions(predictions: list[Prediction], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(["input", "prediction", "confidence"])
+    writer.writerows(
+        (as_cell(row.input), as_cell(row.prediction), f"{row.confidence:.4f}")
+        for row in predictions
+    )
+
+
+def as_cell(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _trained(folder: RunFolder, model: str | ModelFactory | None) -> tuple[nn.Module, DataSchema]:
+    experiment, schema = folder.experiment(), folder.schema()
+    # The initial weights are replaced anyway, and their path is the folder's word.
+    without_weights = experiment.model.model_copy(update={"weights": None})
+    factory = resolve_factory(model) if isinstance(model, str) else model
+    module = build_model(experiment.model_copy(update={"model": without_weights}), schema, factory)
+    try:
+        module.load_state_dict(folder.weights())
+    except RuntimeError as error:
+        raise InputError(f"The weights in {folder.path} do not fit this model: {error}") from None
+    return module.eval(), schema
+
+
+def _standardise(schema: DataSchema, module: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
+    x = torch.as_tensor(inputs[0])
+    shape = schema.input_shape
+    if x.shape[1:] == (math.prod(shape),) and shape[0] == 1:
+        x = x.reshape(-1, *shape)
+    if x.shape[1:] != shape:
+        raise InputError(
+            f"The model takes a batch of inputs of shape {shape}, not {tuple(x.shape)}. "
+            "model.read_inputs(path) makes one from files."
+        )
+    return schema.standardise(x)
+
+
+def _read_inputs(schema: DataSchema, data: DataSource | str) -> Tensor:
+    return read_unlabelled(data, schema)[1].records.x

@@ -1,0 +1,169 @@
+"""What the data looks like, how it splits, and what would be shared."""
+
+import csv
+import io
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fedmix.inference import as_cell
+from fedmix_client.site.policy import SitePolicy
+from fedmix_client.site.site import Site
+from fedmix_client.training.release import release_means
+from fedmix_common.data.benchmark import load_benchmark
+from fedmix_common.data.description import Scale, SiteDescription
+from fedmix_common.data.files import DataSource
+from fedmix_common.data.names import listed
+from fedmix_common.data.records import Means
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.experiment import Experiment
+from fedmix_common.storage import write_atomically
+
+_ROWS_SHOWN = 20
+_TILE_SIDE = 96
+
+
+def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
+    """Lines to print. The means that the clients would share are written to `out`."""
+    path = experiment.data.path
+    benchmark = load_benchmark(experiment, Path(path) if path else None)
+    schema, clients = benchmark.schema, benchmark.clients
+    sizes = sorted(map(len, clients.values()))
+    yield f"Inputs: {_layout(schema)}"
+    if schema.label:
+        yield f"Label: {schema.label!r}"
+    yield f"Classes: {listed(schema.classes, _ROWS_SHOWN)}"
+    yield f"Records: {sum(sizes)} for training and {len(benchmark.test)} for testing"
+    yield f"Clients: {len(sizes)}, with {sizes[0]} to {sizes[-1]} records each"
+    rows = []
+    for name, share in clients.items():
+        counts = share.records.y[share.rows].bincount(minlength=len(schema.classes))
+        rows.append(f"  {name}: {len(share)} records: {_mix(counts / len(share), schema.classes)}")
+    yield from _first(rows)
+    if not experiment.shares_means or experiment.method.layer:
+        yield _no_means(experiment)
+        return
+    parts = [
+        release_means(experiment, schema, name, 0, share, None, None, None)
+        for name, share in clients.items()
+    ]
+    x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
+    if schema.kind != "text":
+        shape = (-1, *[1] * (len(schema.input_shape) - 1))
+        x = x * torch.tensor(schema.std).view(shape) + torch.tensor(schema.mean).view(shape)
+    yield f"Shared: {len(y)} means"
+    yield from _write_means(Means(x, y), schema, out)
+
+
+def inspect_site(
+    data: DataSource, policy: SitePolicy, experiment: Experiment, out: Path
+) -> Iterator[str]:
+    """Lines to print: all that joining would send about the records. The ledger is not touched."""
+    site = Site(data, policy, experiment, dry=True)
+    description, release = site.describe(), site.release()
+    yield "Nothing has been sent. Joining this experiment sends the following."
+    yield f"Floor: {site.terms.floor} records. Privacy budget: {site.terms.budget or 'none'}."
+    yield from _description(description)
+    write_atomically(out / "description.json", description.model_dump_json(indent=2) + "\n")
+    yield f"Wrote {out / 'description.json'}"
+    if release is None:
+        yield _no_means(experiment)
+    else:
+        yield f"Means: {len(release.means)}"
+        mixes = (_mix(y, release.layout.classes) for y in release.means.y)
+        yield from _first([f"  {number}: {mix}" for number, mix in enumerate(mixes, 1)])
+        yield from _write_means(release.means, release.layout, out)
+        if experiment.means.noise:
+            yield f"Noise of standard deviation {experiment.means.noise} is added to them."
+    yield "Every round: trained weights and totals of loss and accuracy, which no budget covers."
+
+
+def _description(site: SiteDescription) -> Iterator[str]:
+    yield f"Inputs: {site.summary}" + (f" of shape {site.shape}" if site.pixels else "")
+    yield f"Training records: {site.records}"
+    if site.label:
+        yield f"Label: {site.label!r}"
+    yield f"Classes: {listed(site.classes, len(site.classes)) or 'none'}"
+    for index, scale in enumerate(site.scales):
+        yield f"  {'channel' if site.kind == 'image' else 'input'} {index}: {_scale(scale)}"
+    yield from ["Columns:"] if site.columns else []
+    for column in site.columns:
+        values = f"one of {listed(column.categories, len(column.categories))}"
+        told = (
+            values if column.categories else _scale(column.scale) if column.scale else "no values"
+        )
+        yield f"  {column.name!r} ({column.kind}): {told}"
+
+
+def _scale(scale: Scale) -> str:
+    return f"mean {scale[0]:.10g}, standard deviation {scale[1]:.10g}"
+
+
+def _layout(schema: DataSchema) -> str:
+    if schema.columns:
+        return f"columns {listed((column.name for column in schema.columns), _ROWS_SHOWN)}"
+    return f"{schema.kind}s of shape {schema.input_shape}"
+
+
+def _no_means(experiment: Experiment) -> str:
+    if experiment.shares_means and experiment.method.layer:
+        return f"Means: of the output of layer {experiment.method.layer!r}, anew in every round"
+    return "Means: none"
+
+
+def _mix(shares: Tensor, classes: Sequence[str]) -> str:
+    ranked = sorted(zip(shares.tolist(), classes, strict=True), key=lambda pair: -pair[0])
+    parts = [f"{name!r} {share:.0%}" for share, name in ranked if share > 0]
+    return ", ".join(parts[:6]) + (f" and {len(parts) - 6} more" if len(parts) > 6 else "")
+
+
+def _first(rows: list[str]) -> list[str]:
+    more = len(rows) - _ROWS_SHOWN
+    return rows if more <= 0 else [*rows[:_ROWS_SHOWN], f"  and {more} more"]
+
+
+def _write_means(means: Means, schema: DataSchema, out: Path) -> Iterator[str]:
+    """A CSV row for each mean; images go to a PNG, in the same order."""
+    for stale in ("means.csv", "means.png"):
+        (out / stale).unlink(missing_ok=True)
+    if not len(means):
+        return
+    header, values = [f"label={name}" for name in schema.classes], means.y
+    if schema.kind == "image":
+        write_atomically(out / "means.png", _contact_sheet(means.x, schema))
+        yield f"Wrote {out / 'means.png'}"
+    else:
+        values = torch.cat([values, means.x.flatten(1)], dim=1)
+        header += [
+            as_cell(column.name if category is None else f"{column.name}={category}")
+            for column in schema.columns
+            for category in ([None] if column.categories is None else column.categories)
+        ] or [f"x{index}" for index in range(means.x[0].numel())]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(["" if math.isnan(v) else f"{v:.7g}" for v in row.tolist()] for row in values)
+    write_atomically(out / "means.csv", text.getvalue())
+    yield f"Wrote {out / 'means.csv'}"
+
+
+def _contact_sheet(x: Tensor, schema: DataSchema) -> bytes:
+    low, high = schema.bounds or (float(x.min()), float(x.max()))
+    pixels = ((x - low) / (high - low or 1)).clamp(0, 1).mul(255).round().byte()
+    if pixels.shape[1] not in (1, 3):
+        pixels = pixels.flatten(1, 2).unsqueeze(1)  # the channels, one above the other
+    count, _, height, width = pixels.shape
+    across = math.ceil(math.sqrt(count))
+    size = (across * (width + 1) - 1, math.ceil(count / across) * (height + 1) - 1)
+    sheet = Image.new("RGB", size, "white")
+    for index, tile in enumerate(pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1)):
+        corner = (index % across * (width + 1), index // across * (height + 1))
+        sheet.paste(Image.fromarray(tile.numpy()), corner)
+    zoom = max(1, min(_TILE_SIDE // max(height, width), 2000 // max(size)))
+    content = io.BytesIO()
+    sheet.resize((size[0] * zoom, size[1] * zoom), Image.Resampling.NEAREST).save(content, "PNG")
+    return content.getvalue()

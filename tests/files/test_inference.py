@@ -1,0 +1,109 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import nn
+
+from fedmix import inference
+from fedmix.inspection import inspect_benchmark
+from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
+from fedmix_common.errors import InputError
+from fedmix_common.experiment import load_experiment
+from fedmix_server.storage.run_folder import RunFolder
+
+TABLE = DataSchema(
+    kind="array",
+    input_shape=(2,),
+    classes=("=low()", "high"),
+    mean=(100, 0),
+    std=(10, 1),
+    columns=(Column(name="dose"), Column(name="age")),
+    label="result",
+)
+PHOTOS = DataSchema(
+    kind="image",
+    input_shape=(1, 4, 4),
+    classes=("dark", "light"),
+    mean=(128,),
+    std=(64,),
+    bounds=PIXEL_BOUNDS,
+)
+
+
+def make(input_shape, num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(torch.Size(input_shape).numel(), num_classes))
+
+
+def finished_run(path, schema, source="sites", name="custom"):
+    """Its model picks the second class when the first input is above the run's mean."""
+    folder = RunFolder(path / "run")
+    settings = {"data.source": source, "model.name": name, "model.weights": "absent.safetensors"}
+    with folder.opened(load_experiment("demo", settings), ""):
+        folder.update(state="finished", data_schema=schema)
+    weights = make(schema.input_shape, len(schema.classes)).state_dict()
+    weights = {key: torch.zeros_like(value) for key, value in weights.items()}
+    weights["1.weight"][1, 0] = 1
+    safetensors.torch.save_file(weights, folder.path / "model.safetensors")
+    return folder.path
+
+
+def test_a_table_gets_one_safe_row_for_each_input(tmp_path):
+    (tmp_path / "new.csv").write_text("id;Age;Dose\n1;50;90,0\n\n2;50;110,0\n")
+    text = io.StringIO()
+    rows = inference.predict(finished_run(tmp_path, TABLE), tmp_path / "new.csv", make)
+    inference.write_predictions(rows, text)
+    assert list(csv.reader(text.getvalue().splitlines())) == [
+        ["input", "prediction", "confidence"],
+        ["1", "'=low()", "0.7311"],
+        ["2", "high", "0.7311"],
+    ]
+
+
+def test_evaluation_uses_the_runs_label_and_scaling(tmp_path):
+    (tmp_path / "test.csv").write_text("result,age,dose\nHIGH,1,110\nhigh,1,90\nhigh,1,120\n")
+    score = inference.evaluate(finished_run(tmp_path, TABLE), tmp_path / "test.csv", make)
+    assert (score.correct, score.records) == (2, 3)
+
+
+def test_a_loaded_model_scales_raw_inputs_itself(tmp_path):
+    (tmp_path / "new").mkdir()
+    Image.new("RGB", (30, 20), "white").save(tmp_path / "new" / "b.png")
+    Image.new("L", (5, 5), 64).save(tmp_path / "new" / "a.png")
+    run = finished_run(tmp_path, PHOTOS)
+    model = inference.load_model(run, make)
+    assert not model.training and model.class_names == ("dark", "light")
+    assert model(model.read_inputs(tmp_path / "new"))[:, 1].tolist() == [-1, 127 / 64]
+    rows = inference.predict(run, tmp_path / "new", make)
+    assert [(row.input, row.prediction) for row in rows] == [("a.png", "dark"), ("b.png", "light")]
+
+
+def test_inputs_in_other_units_are_refused(tmp_path):
+    np.savez(tmp_path / "new.npz", x=np.full((2, 4, 4), 0.5))
+    with pytest.raises(InputError, match="between 0 and 1"):
+        inference.predict(finished_run(tmp_path, PHOTOS), tmp_path / "new.npz", make)
+
+
+def test_a_public_sets_classes_may_be_given_as_numbers(tmp_path):
+    np.savez(tmp_path / "test.npz", x=np.repeat([[0], [200]], 16, 1), y=[0, 1])
+    run = finished_run(tmp_path, PHOTOS, "mnist")
+    assert inference.evaluate(run, tmp_path / "test.npz", make).accuracy == 1
+
+
+def test_a_folder_cannot_make_its_reader_import_code(tmp_path):
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(InputError, match="--model"):
+        inference.load_model(finished_run(tmp_path, TABLE, name=f"{tmp_path}/theirs.py:make"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_inspecting_a_benchmark_shows_its_split_and_means(tmp_path):
+    lines = list(inspect_benchmark(load_experiment("demo"), tmp_path))
+    assert sum(line.startswith("  client-") for line in lines) == 20
+    labels = np.loadtxt(tmp_path / "means.csv", delimiter=",", skiprows=1)
+    assert np.count_nonzero(labels, axis=1).tolist() == [2] * 20
+    with Image.open(tmp_path / "means.png") as sheet:
+        assert sheet.size == (12 * (5 * 9 - 1), 12 * (4 * 9 - 1))

@@ -1,0 +1,313 @@
+"""A site, facing the experiments and schemas that a coordinator could send."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from fedmix.inspection import inspect_site
+from fedmix_client.site.policy import SitePolicy
+from fedmix_client.site.secret import site_secret
+from fedmix_client.site.site import Site
+from fedmix_common.data.agreement import agree
+from fedmix_common.errors import InputError, RefusedError, StorageError
+from fedmix_common.experiment import load_experiment
+from fedmix_common.storage import state_dir
+
+DECLARED = {"data.bounds": [0, 200], "data.categories": {"city": ["Oslo", "Bern"]}}
+
+
+def experiment(settings=None):
+    return load_experiment("demo", {"data.source": "sites", **(settings or {})})
+
+
+def join(path, settings=None, policy=None, **schema_changes):
+    site = Site(path, policy or SitePolicy(), experiment(settings))
+    schema = agree({"site": site.describe()}, experiment(settings)).model_copy(
+        update=schema_changes
+    )
+    site.prepare(schema)
+    return site, site.release_means(), schema
+
+
+def stored(means, schema):
+    shape = (-1, *[1] * (means.x.dim() - 2))
+    return means.x * torch.tensor(schema.std).view(shape) + torch.tensor(schema.mean).view(shape)
+
+
+def same(one, other):
+    return torch.equal(one.x, other.x) and torch.equal(one.y, other.y)
+
+
+def rows(count, start=0):
+    return [
+        f"{20 + n * 0.37:.2f},{['Oslo', 'Bern'][n % 3 == 0]},{['ill', 'well'][n % 2]}"
+        for n in range(start, start + count)
+    ]
+
+
+def write(path, lines, header="age,city,label"):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\n".join([header, *lines]))
+    return path
+
+
+@pytest.fixture
+def table(tmp_path):
+    return write(tmp_path / "site.csv", rows(150))
+
+
+def traceable(path, labels):
+    """Record n lights pixel n, so that a mean shows who is in its group."""
+    x = np.eye(len(labels), 144, dtype=np.uint8).reshape(-1, 12, 12) * 255
+    np.savez(path, x=x, y=labels)
+    return path
+
+
+def members(means, schema):
+    return [
+        set((row > 0.5).nonzero().flatten().tolist()) for row in stored(means, schema).flatten(1)
+    ]
+
+
+@pytest.mark.parametrize("grouping", ["random", "class"])
+@pytest.mark.parametrize("size", [1, 10, 25, "all"])
+def test_groups_stay_above_the_floor_and_leave_no_record_out(tmp_path, grouping, size):
+    path = traceable(tmp_path / "site.npz", [0] * 61 + [1] * 11 + [2] * 2)
+    site, means, schema = join(path, {"means.group_size": size, "means.grouping": grouping})
+    groups = members(means, schema)
+    assert min(map(len, groups)) >= 10
+    assert sum(map(len, groups)) == len(set.union(*groups)) >= len(site.train)
+    assert set.union(*groups).isdisjoint(site.test.rows.tolist())
+    np.testing.assert_allclose(means.y.sum(1), 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 9])
+def test_a_tiny_site_tells_nothing_and_still_trains(tmp_path, count):
+    path = write(tmp_path / "site.csv", rows(count))
+    site, means, _ = join(path, {"data.classes": ["ill", "well"]})
+    assert (len(site.train), len(site.test), len(means)) == (count, 0, 0)
+    assert site.describe().classes == ()
+    assert [(c.scale, c.categories) for c in site.describe().columns] == [(None, ())] * 2
+
+
+def test_the_secret_decides_the_split_and_the_seed_does_not(table, tmp_path, monkeypatch):
+    def held_out(seed):
+        site = Site(table, SitePolicy(), experiment({"seed": seed}), dry=True)
+        site.prepare(agree({"site": site.describe()}, experiment()))
+        return site.test.rows.tolist()
+
+    first = held_out(0)
+    assert len(first) == 30 and held_out(1) == first
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other"))
+    assert held_out(0) != first
+
+
+@pytest.mark.parametrize(
+    "later",
+    [{"seed": 5}, {"data.holdout": 0.21}, {"means.group_size": 11}, {"means.grouping": "class"}],
+)
+def test_a_later_experiment_gets_the_same_release_and_split(table, later):
+    first, means, _ = join(table, {"means.group_size": 10})
+    again, repeated, _ = join(table, {"means.group_size": 10, **later})
+    assert len(means) == 12 and same(means, repeated)
+    assert again.describe() == first.describe()
+    assert torch.equal(again.test.rows, first.test.rows)
+
+
+def test_another_schema_only_restates_the_release(table):
+    _, means, schema = join(table, {"means.group_size": 20})
+    age, city = schema.columns
+    _, restated, other = join(
+        table,
+        classes=("Well", "other", "ILL"),
+        columns=(city.model_copy(update={"categories": ("Rome", "Oslo", "Bern")}), age),
+        input_shape=(4,),
+        mean=(0, 0, 0, 5),
+        std=(1, 1, 1, 2),
+    )
+    np.testing.assert_allclose(stored(restated, other)[:, [3, 2, 1]], stored(means, schema), 1e-5)
+    assert torch.equal(restated.y[:, [2, 0]], means.y)
+
+
+def test_another_image_size_only_resizes_the_release(tmp_path):
+    path = traceable(tmp_path / "site.npz", [0, 1] * 30)
+    _, means, _ = join(path)
+    site, larger, _ = join(path, {"data.image_size": 24}, input_shape=(3, 24, 24))
+    resized = torch.nn.functional.interpolate(means.x, 24, mode="bilinear").expand(-1, 3, -1, -1)
+    np.testing.assert_allclose(larger.x, resized, atol=1e-5)
+    assert site.train.records.x.shape == (60, 3, 24, 24)
+
+
+@pytest.mark.parametrize("lines", [rows(150)[::-1], rows(153), rows(148, start=2)])
+def test_moved_and_edited_data_gets_the_same_release(table, tmp_path, lines):
+    _, means, _ = join(table)
+    assert same(join(write(tmp_path / "moved" / "new.csv", lines))[1], means)
+
+
+def test_unrelated_data_on_the_same_machine_gets_its_own_release(table, tmp_path):
+    _, means, schema = join(table)
+    _, others, their_schema = join(write(tmp_path / "other.csv", rows(150, start=1000)))
+    assert stored(others, their_schema)[0, 0] > 400 > stored(means, schema)[0, 0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "policy", "reason"),
+    [
+        ({"data.label": "city", "data.ignore": ["label"]}, {}, "the label was 'label'"),
+        ({}, {}, "column 'city' was not part of it"),
+        ({"data.ignore": ["city"]}, {"min_group": 20}, "its floor was 10"),
+        ({"data.ignore": ["city"], **DECLARED}, {"epsilon": 9}, "its budget was none"),
+    ],
+)
+def test_a_different_release_needs_consent(table, settings, policy, reason):
+    join(table, {"data.ignore": ["city"]})
+    with pytest.raises(RefusedError, match=f"{reason}.*--allow-new-release"):
+        Site(table, SitePolicy(**policy), experiment(settings))
+    Site(table, SitePolicy(**policy, allow_new_release=True), experiment(settings))
+
+
+def test_consent_covers_one_release_however_often_the_coordinator_changes_its_mind(table):
+    join(table)
+    policy = SitePolicy(allow_new_release=True)
+    counts = [len(join(table, {"means.group_size": size}, policy)[1]) for size in (10, 20, 30)]
+    assert counts == [12, 12, 12]
+    assert len(join(table, {"means.group_size": 20}, SitePolicy(allow_new_release=True))[1]) == 6
+
+
+def test_two_sites_that_race_make_one_release(table):
+    sites = [Site(table, SitePolicy(), experiment({"means.group_size": size})) for size in (10, 20)]
+    with ThreadPoolExecutor() as threads:
+        one, other = threads.map(Site.release, sites)
+    assert same(one.means, other.means)
+
+
+def test_rare_names_and_extreme_values_never_leave(tmp_path):
+    path = write(tmp_path / "site.csv", [*rows(150), *["9000000,Atlantis,rabies"] * 5])
+    guesses = {
+        "data.classes": ["ill", "well", "rabies"],
+        "data.categories": {"city": ["Oslo", "Bern", "Atlantis"]},
+        "means.group_size": 10,
+    }
+    site, means, schema = join(path, guesses)
+    told = site.describe().model_dump_json()
+    assert "Atlantis" not in told and "rabies" not in told
+    assert site.describe().columns[0].scale[0] < 60 and stored(means, schema)[:, 0].max() < 150
+    assert not means.x[:, 3].any() and not means.y[:, 2].any()
+
+
+def test_a_mean_of_a_few_filled_cells_is_withheld(tmp_path):
+    lines = [f"{row},{777 if n < 9 else ''}" for n, row in enumerate(rows(150))]
+    site, means, _ = join(write(tmp_path / "site.csv", lines, "age,city,label,dose"))
+    assert site.describe().columns[2].scale is None
+    assert means.x[0, 3] == 0 and site.release().means.x[0, 3].isnan()
+
+
+def test_naming_a_column_of_raw_values_as_the_label_is_refused(table):
+    with pytest.raises(InputError, match="'age' looks like an identifier or a measurement"):
+        Site(table, SitePolicy(), experiment({"data.label": "age"}))
+
+
+def test_a_large_holdout_cannot_leave_one_record_to_train_on(table):
+    assert len(join(table, {"data.holdout": 0.999})[0].train) == 75
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"classes": ("ill", "other")}, InputError, "classes that the run lacks: 'well'"),
+        ({"label": "target"}, InputError, "label is 'label'"),
+        ({"columns": (), "kind": "array"}, InputError, "holds a table"),
+        ({"input_shape": (10**9,)}, RefusedError, "past a site's limits"),
+        ({"std": (0.0,)}, RefusedError, "malformed"),
+    ],
+)
+def test_a_schema_that_does_not_fit_is_refused(table, changes, error, message):
+    with pytest.raises(error, match=message):
+        join(table, **changes)
+
+
+def test_a_late_site_with_another_column_is_told_which(table, tmp_path):
+    schema = join(table)[2]
+    lines = [f"{row},{n % 7}" for n, row in enumerate(rows(50, start=500))]
+    late = Site(
+        write(tmp_path / "late.csv", lines, "age,city,label,dose"), SitePolicy(), experiment()
+    )
+    with pytest.raises(InputError, match="columns that the run lacks: 'dose'"):
+        late.prepare(schema)
+
+
+def test_under_a_budget_only_noisy_means_leave_and_a_restart_repeats_them(table):
+    settings = {**DECLARED, "data.classes": ["ill", "well"], "means.epsilon": 8.0}
+    site, means, _ = join(table, settings, SitePolicy(epsilon=1))
+    assert site.terms.budget.epsilon == 1
+    assert [(c.scale, c.categories) for c in site.describe().columns] == [(None, ())] * 2
+    assert abs(float(means.y.sum()) - 1) > 1e-6
+    assert same(join(table, settings | {"seed": 3})[1], means)
+
+
+@pytest.mark.parametrize(("classes", "sigma"), [([0, 1], 0.49989), (None, 0.65)])
+def test_a_coordinator_cannot_ask_for_a_budget_without_noise(tmp_path, classes, sigma):
+    np.savez(tmp_path / "site.npz", x=np.zeros((100, 60, 60), np.uint8), y=[0, 1] * 50)
+    settings = {"means.epsilon": 1e6, "means.delta": 0.9, "data.classes": classes}
+    site, means, schema = join(tmp_path / "site.npz", settings)
+    assert site.describe().scales == ()
+    expected = 255 * sigma * math.sqrt(3600 + 2) / 80
+    assert float(stored(means, schema).std()) == pytest.approx(expected, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    ("settings", "policy", "error", "message"),
+    [
+        ({"method.layer": "1"}, {}, RefusedError, "--allow-hidden-means"),
+        ({"method.layer": "1"}, {"allow_hidden_means": True, "epsilon": 1}, RefusedError, "budget"),
+        ({"means.grouping": "class"}, {"epsilon": 1}, RefusedError, "do not depend"),
+        ({"data.bounds": [0, 1]}, {"epsilon": 1}, InputError, "data.categories"),
+    ],
+)
+def test_what_cannot_be_protected_is_refused_at_once(table, settings, policy, error, message):
+    with pytest.raises(error, match=message):
+        Site(table, SitePolicy(**policy), experiment(settings))
+
+
+def test_hidden_means_use_the_groups_of_the_release(tmp_path):
+    path = traceable(tmp_path / "site.npz", [0, 1] * 30)
+    plain, means, schema = join(path, {"means.group_size": 2})
+    with pytest.raises(RefusedError):
+        plain.hidden_groups()
+    settings = {"method.layer": "1", "means.group_size": 13}
+    site, _, _ = join(path, settings, SitePolicy(allow_hidden_means=True))
+    groups = [set(site.train.rows[group].tolist()) for group in site.hidden_groups()]
+    assert groups == members(means, schema)
+
+
+def test_inspecting_shows_what_joining_sends_and_spends_nothing(table, tmp_path):
+    settings, policy = {**DECLARED, "means.group_size": 30}, SitePolicy(epsilon=9)
+    for size in (10, 30):
+        list(
+            inspect_site(table, policy, experiment(settings | {"means.group_size": size}), tmp_path)
+        )
+    site, means, schema = join(table, settings, policy)
+    shown = np.loadtxt(tmp_path / "means.csv", delimiter=",", skiprows=1)
+    np.testing.assert_allclose(shown, torch.cat([means.y, stored(means, schema)], 1), 1e-5, 1e-4)
+    assert (
+        site.describe().model_validate_json((tmp_path / "description.json").read_text())
+        == site.describe()
+    )
+
+
+def test_a_damaged_ledger_stops_the_site(table):
+    join(table)
+    (entry,) = (state_dir() / "ledger").iterdir()
+    assert entry.stat().st_mode & 0o077 == 0
+    entry.write_bytes(entry.read_bytes()[:40])
+    with pytest.raises(StorageError, match="damaged"):
+        join(table)
+
+
+def test_the_secret_is_made_once():
+    with ThreadPoolExecutor(8) as threads:
+        (secret,) = set(threads.map(lambda _: site_secret(), range(8)))
+    assert len(secret) == 32
