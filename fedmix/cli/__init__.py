@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fedmix.cli import federation_commands, trust_commands
+from fedmix.cli import container_commands, federation_commands, sweep_command, trust_commands
 from fedmix_common.errors import FedmixError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -18,6 +18,9 @@ for command in (
     federation_commands.client,
     trust_commands.invite,
     trust_commands.health,
+    container_commands.up,
+    container_commands.down,
+    sweep_command.sweep,
     # data_commands.inspect,
     # data_commands.evaluate,
     # data_commands.predict,

@@ -1,0 +1,49 @@
+"""`fedmix sweep`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fedmix.cli import options
+from fedmix.cli.console import show_log
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    MARKDOWN = "markdown"
+    CSV = "csv"
+
+
+def sweep(
+    file: Annotated[Path, Argument(metavar="FILE", help="A sweep's TOML file.")],
+    settings: options.Settings = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The sweep's folder; it resumes.", show_default="runs/NAME"),
+    ] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, help="Runs at a time.", show_default="one a GPU, or one a core")
+    ] = None,
+    workers: Annotated[int, Option(min=1, help="Worker processes of each run.")] = 1,
+    device: options.Device = "auto",
+    table_only: Annotated[
+        bool, Option("--table-only", help="Print the results so far, and run nothing.")
+    ] = False,
+    style: Annotated[Format, Option("--format", help="How to print the table.")] = Format.TEXT,
+) -> None:
+    """Run methods x settings x seeds from one file, and print a table of the results."""
+    from fedmix.sweep.spec import load_sweep
+    from fedmix_common.experiment import parse_settings
+
+    plan = load_sweep(file, parse_settings(settings or ()))
+    folder = out or Path("runs") / file.stem
+    show_log()
+    from fedmix.sweep.sweeping import run_sweep
+    from fedmix.sweep.table import Table
+
+    table = Table(plan, folder) if table_only else run_sweep(plan, folder, jobs, workers, device)
+    print({"text": table.text, "markdown": table.markdown, "csv": table.csv}[style](), end="")
+    if not table_only:
+        table.raise_failures()

@@ -1,0 +1,66 @@
+"""What a cell's run folder says about it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+from fedmix.sweep.spec import Cell
+from fedmix_common.errors import StorageError
+from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.run_folder import RunFolder
+
+# Says why the last attempt failed. A run that was killed, or never began, cannot say so itself.
+FAILURE_FILE = "failure.txt"
+
+State = Literal["finished", "diverged", "failed", "unfinished", "not started"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    metrics: list[RoundMetrics]
+    error: str | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether another attempt would end the same way. Divergence follows from the seed."""
+        return self.state in ("finished", "diverged")
+
+    def accuracy(self, last_rounds: int = 1) -> float | None:
+        """The mean of the evaluations in the last rounds."""
+        scores = [m.accuracy for m in self.metrics[-last_rounds:] if m.accuracy is not None]
+        return fmean(scores) if scores else None
+
+    def reaching(self, target: float) -> tuple[int, float] | None:
+        """The rounds and seconds until an evaluation first reached `target`."""
+        seconds = 0.0
+        for metrics in self.metrics:
+            seconds += metrics.seconds
+            if metrics.accuracy is not None and metrics.accuracy >= target:
+                return metrics.round, seconds
+        return None
+
+
+def read_outcome(out: Path, cell: Cell) -> Outcome:
+    """Raises ConflictError if the folder holds another experiment."""
+    folder, failure = RunFolder(out / cell.name), out / cell.name / FAILURE_FILE
+    try:
+        folder.check_usable(cell.experiment)
+        metrics = list(folder.metrics)
+        if (folder.path / "experiment.toml").exists():
+            info = folder.info()
+            if info.state == "finished" and len(metrics) == cell.experiment.rounds:
+                return Outcome("finished", metrics)
+            # A folder with no results may be reused, so its divergence may be another's.
+            if info.state == "diverged" and (metrics or _holds(folder, cell)):
+                return Outcome("diverged", metrics, info.error)
+    except StorageError as error:
+        return Outcome("failed", [], str(error))
+    if failure.exists():
+        return Outcome("failed", metrics, failure.read_text(encoding="utf-8").strip())
+    return Outcome("unfinished" if metrics else "not started", metrics)
+
+
+def _holds(folder: RunFolder, cell: Cell) -> bool:
+    return folder.experiment().resolved() == cell.experiment.resolved()

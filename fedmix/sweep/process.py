@@ -1,0 +1,71 @@
+"""One cell, as a `fedmix run` process that never outlives its starter."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from fedmix.sweep.outcome import FAILURE_FILE
+from fedmix_common.errors import DivergedError
+from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.loading import to_toml
+from fedmix_common.storage import write_atomically
+
+LOG_FILE = "run.log"
+_SECONDS_TO_STOP = 15
+
+
+class RunProcess:
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: Path,
+        device: str,
+        workers: int,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / FAILURE_FILE).unlink(missing_ok=True)
+        self._file = NamedTemporaryFile(prefix="fedmix-", suffix=".toml")  # noqa: SIM115
+        self._file.write(to_toml(experiment).encode())
+        self._file.flush()
+        options = [f"--out={folder}", f"--device={device}", f"--workers={workers}"]
+        program = [sys.executable, "-P", "-m", "fedmix.sweep.supervised"]
+        with (folder / LOG_FILE).open("ab") as log:
+            self._log_start = log.tell()
+            # In a session of its own, the run leaves Ctrl-C to us. The pipe ends it if we die.
+            self._process = subprocess.Popen(
+                [*program, "run", self._file.name, *options],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "OMP_NUM_THREADS": "1", **(environment or {})},
+                start_new_session=True,
+            )
+
+    def has_ended(self) -> bool:
+        """Once it has, its folder says how."""
+        code = self._process.poll()
+        if code not in (None, 0, DivergedError.exit_code):
+            write_atomically(self._folder / FAILURE_FILE, self._explain(code) + "\n")
+        return code is not None
+
+    def close(self) -> None:
+        """Stop it if it still runs. Its last checkpoint stays."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=_SECONDS_TO_STOP)
+        self._process.kill()
+        self._process.wait()
+        self._file.close()
+
+    def _explain(self, code: int) -> str:
+        log = b"\n" + (self._folder / LOG_FILE).read_bytes()[self._log_start :]
+        _, found, message = log.rpartition(b"\nerror: ")
+        if found:
+            return message.decode(errors="replace").strip()
+        hint = " The system may have run out of memory." if code == -9 else ""
+        return f"The run stopped with exit code {code}.{hint}"

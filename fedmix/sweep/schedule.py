@@ -1,0 +1,72 @@
+"""Runs the cells that are not settled, several at a time."""
+
+import logging
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Protocol
+
+from fedmix.running import plan_server
+from fedmix.sweep.outcome import Outcome, read_outcome
+from fedmix.sweep.spec import Cell, Sweep
+from fedmix_common.errors import InputError
+
+log = logging.getLogger("fedmix")
+
+
+class Job(Protocol):
+    def has_ended(self) -> bool: ...
+    def close(self) -> None: ...
+
+
+class Runner(Protocol):
+    def slots(self) -> int: ...
+    def start(self, cell: Cell, folder: Path, slot: int) -> Job: ...
+
+
+def pending_cells(sweep: Sweep, out: Path) -> list[Cell]:
+    """The cells still to run. Their data and models are tried, so that mistakes show at once."""
+    pending = [cell for cell in sweep.cells if not read_outcome(out, cell).is_settled]
+    tried = set()
+    for cell in pending:
+        experiment = cell.experiment
+        inputs = repr((experiment.data, experiment.partition, experiment.model))
+        if (key := (inputs, experiment.method.layer)) not in tried:
+            tried.add(key)
+            try:
+                plan_server(experiment, Path(gettempdir()) / "fedmix-unused", Path())
+            except InputError as error:
+                raise InputError(f"Cell {cell.name}: {error}") from None
+    return pending
+
+
+def run_cells(cells: list[Cell], out: Path, runner: Runner, jobs: int | None = None) -> None:
+    waiting, ended = deque(cells), 0
+    running: dict[int, tuple[Cell, Job]] = {}
+    slots = min(jobs or runner.slots(), len(cells))
+    log.info("Running %d cells, %d at a time, in %s.", len(cells), slots, out)
+    try:
+        while waiting or running:
+            for slot in range(slots):
+                if slot in running and running[slot][1].has_ended():
+                    cell, job = running.pop(slot)
+                    job.close()
+                    ended += 1
+                    outcome = _describe(read_outcome(out, cell))
+                    log.info("[%d/%d] %s: %s", ended, len(cells), cell.name, outcome)
+                if slot not in running and waiting:
+                    cell = waiting.popleft()
+                    running[slot] = cell, runner.start(cell, out / cell.name, slot)
+            time.sleep(0.1)
+    finally:
+        with ThreadPoolExecutor(max(1, len(running))) as closing:
+            for _, job in running.values():
+                closing.submit(job.close)
+
+
+def _describe(outcome: Outcome) -> str:
+    if outcome.state == "finished":
+        return f"accuracy {outcome.accuracy() or 0:.1%}"
+    return f"{outcome.state}. {outcome.error or ''}".strip()

@@ -1,0 +1,146 @@
+"""A sweep's results, as text, Markdown and CSV."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+
+from fedmix.inference import as_cell
+from fedmix.sweep.outcome import Outcome, read_outcome
+from fedmix.sweep.spec import Row, Sweep
+from fedmix_common.errors import WorkerError
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A row's figures. They rest on its finished runs alone."""
+
+    row: Row
+    outcomes: list[Outcome]
+    accuracies: list[float]
+    rounds: list[int]  # to the target, of the runs that reached it
+    seconds: list[float]
+
+    @property
+    def notes(self) -> str:
+        seeds = defaultdict(list)
+        for cell, outcome in zip(self.row.cells, self.outcomes, strict=True):
+            if outcome.state != "finished":
+                done = f" after round {len(outcome.metrics)}" if outcome.metrics else ""
+                seeds[outcome.state].append(f"seed {cell.experiment.seed}{done}")
+        return "; ".join(f"{state}: {', '.join(which)}" for state, which in seeds.items())
+
+
+class Table:
+    def __init__(self, sweep: Sweep, out: Path) -> None:
+        self._sweep = sweep
+        self._keys = list(dict.fromkeys(key for row in sweep.rows for key in row.setting))
+        self.summaries = [self._summarise(row, out) for row in sweep.rows]
+
+    def text(self) -> str:
+        return "".join("  ".join(line).rstrip() + "\n" for line in _aligned(self._lines()))
+
+    def markdown(self) -> str:
+        header, *body = _aligned([[_escaped(text) for text in line] for line in self._lines()])
+        rule = ["-" * len(text) for text in header]
+        return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *body))
+
+    def csv(self) -> str:
+        file = io.StringIO()
+        writer = csv.writer(file, lineterminator="\n")
+        figures = ["accuracy", "accuracy_sd", "seeds", "finished"]
+        if self._sweep.target:
+            figures += ["reached_target", "rounds_to_target", "seconds_to_target"]
+        writer.writerow(["method", *self._keys, *figures, "notes"])
+        for summary in self.summaries:
+            scores = summary.accuracies
+            values = [_mean(scores), _spread(scores), len(summary.outcomes), len(scores)]
+            if self._sweep.target:
+                values += [len(summary.rounds), _mean(summary.rounds), _mean(summary.seconds)]
+            numbers = ["" if value is None else round(value, 6) for value in values]
+            labels = map(as_cell, self._labels(summary.row))
+            writer.writerow([*labels, *numbers, summary.notes])
+        return file.getvalue()
+
+    def raise_failures(self) -> None:
+        """Divergence is a result. A failure is not, and a script should hear of it."""
+        failures = [
+            f"{cell.name}: {outcome.error}"
+            for summary in self.summaries
+            for cell, outcome in zip(summary.row.cells, summary.outcomes, strict=True)
+            if outcome.state == "failed"
+        ]
+        if failures:
+            raise WorkerError(
+                f"{len(failures)} of the cells failed; the same command tries them again. "
+                f"The first was {failures[0]}"
+            )
+
+    def _summarise(self, row: Row, out: Path) -> Summary:
+        outcomes = [read_outcome(out, cell) for cell in row.cells]
+        finished = [outcome for outcome in outcomes if outcome.state == "finished"]
+        scores = [outcome.accuracy(self._sweep.last_rounds) for outcome in finished]
+        target = self._sweep.target
+        reached = [cost for run in finished if target and (cost := run.reaching(target))]
+        return Summary(
+            row,
+            outcomes,
+            [score for score in scores if score is not None],
+            [rounds for rounds, _ in reached],
+            [seconds for _, seconds in reached],
+        )
+
+    def _labels(self, row: Row) -> list[str]:
+        values = (row.setting.get(key, "") for key in self._keys)
+        return [row.method, *(str(v).lower() if isinstance(v, bool) else str(v) for v in values)]
+
+    def _lines(self) -> list[list[str]]:
+        last, target = self._sweep.last_rounds, self._sweep.target
+        accuracy = "Accuracy (%)" if last == 1 else f"Accuracy (%), last {last} rounds"
+        lines = [["Method", *self._keys, accuracy, "Seeds"]]
+        if target:
+            lines[0] += [f"{unit} to {100 * target:g}%" for unit in ("Rounds", "Seconds")]
+        for summary in self.summaries:
+            finished, seeds = len(summary.accuracies), len(summary.outcomes)
+            line = self._labels(summary.row)
+            line.append(_figure([100 * score for score in summary.accuracies], 1))
+            line.append(str(seeds) if finished == seeds else f"{finished} of {seeds}")
+            if target:
+                line += [_cost(summary.rounds, finished, 0), _cost(summary.seconds, finished, 1)]
+            lines.append(line)
+        if any(notes := [summary.notes for summary in self.summaries]):
+            lines = [[*line, note] for line, note in zip(lines, ["Notes", *notes], strict=True)]
+        return lines
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def _spread(values: Sequence[float]) -> float | None:
+    return stdev(values) if len(values) > 1 else None
+
+
+def _figure(values: Sequence[float], digits: int) -> str:
+    figures = (_mean(values), _spread(values))
+    return " ± ".join(f"{figure:.{digits}f}" for figure in figures if figure is not None) or "-"
+
+
+def _cost(values: Sequence[float], finished: int, digits: int) -> str:
+    if len(values) == finished:
+        return _figure(values, digits)
+    return f"{_figure(values, digits)} ({len(values)} of {finished})" if values else "not reached"
+
+
+def _aligned(lines: list[list[str]]) -> list[list[str]]:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return [[text.ljust(width) for text, width in zip(line, widths, strict=True)] for line in lines]
+
+
+def _escaped(text: str) -> str:
+    """Text that Markdown shows as it is. An underscore inside a word needs no escape."""
+    return re.sub(r"([\\`*\[\]<>|&~]|\b_|_\b)", r"\\\1", " ".join(text.split()))
