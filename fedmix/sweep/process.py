@@ -37,14 +37,14 @@ class RunProcess:
         program = [sys.executable, "-P", "-m", "fedmix.sweep.supervised"]
         with (folder / LOG_FILE).open("ab") as log:
             self._log_start = log.tell()
-            # In a session of its own, the run leaves Ctrl-C to us. The pipe ends it if we die.
+            # In a group of its own, the run leaves Ctrl-C to us. The pipe ends it if we die.
             self._process = subprocess.Popen(
                 [*program, "run", self._file.name, *options],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 env={**os.environ, "OMP_NUM_THREADS": "1", **(environment or {})},
-                start_new_session=True,
+                process_group=0,
             )
 
     def has_ended(self) -> bool:
