@@ -14,7 +14,7 @@ from fedmix_client.site.site import Site
 from fedmix_common.data.agreement import agree
 from fedmix_common.errors import InputError, RefusedError, StorageError
 from fedmix_common.experiment import load_experiment
-from fedmix_common.storage import state_dir
+from fedmix_common.storage import state_dir, write_atomically
 
 DECLARED = {"data.bounds": [0, 200], "data.categories": {"city": ["Oslo", "Bern"]}}
 
@@ -54,6 +54,12 @@ def write(path, lines, header="age,city,label"):
     return path
 
 
+@pytest.fixture(autouse=True)
+def known_secret(private_state):
+    """The site's draws come from its secret, so this seeds them."""
+    write_atomically(state_dir() / "site-secret", bytes(32))
+
+
 @pytest.fixture
 def table(tmp_path):
     return write(tmp_path / "site.csv", rows(150))
@@ -79,7 +85,7 @@ def test_groups_stay_above_the_floor_and_leave_no_record_out(tmp_path, grouping,
     site, means, schema = join(path, {"means.group_size": size, "means.grouping": grouping})
     groups = members(means, schema)
     assert min(map(len, groups)) >= 10
-    assert sum(map(len, groups)) == len(set.union(*groups)) >= len(site.train)
+    assert sum(map(len, groups)) == len(set.union(*groups)) == len(site.train)
     assert set.union(*groups).isdisjoint(site.test.rows.tolist())
     np.testing.assert_allclose(means.y.sum(1), 1, rtol=1e-6)
 
@@ -198,6 +204,15 @@ def test_rare_names_and_extreme_values_never_leave(tmp_path):
     assert not means.x[:, 3].any() and not means.y[:, 2].any()
 
 
+def test_guessing_at_a_rare_class_changes_no_count(tmp_path):
+    path = write(tmp_path / "site.csv", [*rows(150), *["30,Oslo,rabies"] * 9])
+    plain, guessed = join(path)[0], join(path, classes=("ill", "well", "rabies"))[0]
+    assert len(plain.train) == len(guessed.train) == plain.describe().records
+    assert torch.equal(plain.test.rows, guessed.test.rows)
+    assert set(plain.train.take(slice(None)).y.tolist()) == {0, 1}
+    assert set(guessed.train.take(slice(None)).y.tolist()) == {0, 1, 2}
+
+
 def test_a_mean_of_a_few_filled_cells_is_withheld(tmp_path):
     lines = [f"{row},{777 if n < 9 else ''}" for n, row in enumerate(rows(150))]
     site, means, _ = join(write(tmp_path / "site.csv", lines, "age,city,label,dose"))
@@ -308,6 +323,7 @@ def test_a_damaged_ledger_stops_the_site(table):
 
 
 def test_the_secret_is_made_once():
+    (state_dir() / "site-secret").unlink()
     with ThreadPoolExecutor(8) as threads:
         (secret,) = set(threads.map(lambda _: site_secret(), range(8)))
     assert len(secret) == 32

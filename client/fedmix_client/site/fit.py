@@ -3,7 +3,7 @@
 import math
 
 from fedmix_common.data.description import MAX_INPUT_VALUES, SiteDescription
-from fedmix_common.data.names import by_key, key_of, listed, positions
+from fedmix_common.data.names import absent, by_key, key_of, listed
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, Data
@@ -56,8 +56,7 @@ def _check_columns(site: SiteDescription, schema: DataSchema, data: Data) -> Non
         kind, own = "number" if column.categories is None else "category", ours[key]
         if own.kind not in (kind, "empty"):
             raise InputError(f"Column {own.name!r} is a {own.kind} here, but a {kind} in the run.")
-        places = positions(own.categories, column.categories or ())
-        unknown = [name for name, place in zip(own.categories, places, strict=True) if place < 0]
+        unknown = absent(own.categories, column.categories or ())
         if unknown and key not in by_key(data.categories):
             raise InputError(
                 f"Column {own.name!r} holds {listed(unknown)} here, but the run knows only "

@@ -37,9 +37,9 @@ class Release:
             x = _resized(x, schema.input_shape)
         if schema.kind != "text":
             x = schema.standardise(x).nan_to_num(0.0)
-        places = positions(self.layout.classes, schema.classes)
+        places = torch.from_numpy(positions(self.layout.classes, schema.classes))
         y = torch.zeros(len(x), len(schema.classes))
-        y.index_add_(1, torch.from_numpy(places[places >= 0]), self.means.y[:, places >= 0])
+        y.index_add_(1, places[places >= 0], self.means.y[:, places >= 0])
         return Means(x, y)
 
 

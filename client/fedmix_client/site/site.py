@@ -19,9 +19,9 @@ from fedmix_client.site.terms import (
 )
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files import DataSource
-from fedmix_common.data.files.contents import Request
+from fedmix_common.data.files.contents import Array, Request
 from fedmix_common.data.files.sources import read_contents
-from fedmix_common.data.names import key_of, listed, positions
+from fedmix_common.data.names import absent, listed
 from fedmix_common.data.records import Means, Records, Share
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
@@ -63,19 +63,23 @@ class Site:
 
     def prepare(self, schema: DataSchema) -> None:
         check_fit(self.describe(), schema, self._experiment.data)
-        y = self._contents.known_labels.among(schema.classes)
         self._check_classes(schema)
-        train, test = (rows[y[rows] >= 0] for rows in self._discloser.rows)
-        if len(train) < min(self.terms.floor, len(self._discloser.rows[0])):
+        labels, (train, test) = self._contents.known_labels, self._discloser.rows
+        y = labels.among(schema.classes)
+        usable = train[y[train] >= 0]
+        if len(usable) < min(self.terms.floor, len(train)):
             raise InputError(
                 f"Too few of this site's records have one of the run's classes, which are "
-                f"{listed(schema.classes)}. It has {listed(self._contents.known_labels.names)}."
+                f"{listed(schema.classes)}. It has {listed(labels.names)}."
             )
+        # Both sizes are sent. If they followed the schema, a coordinator could guess at unnamed
+        # classes and count them. So other records stand in, and only named classes are tested.
+        train, test = np.resize(usable, len(train)), test[self._is_named()[test]]
+        if len(test) < self.terms.floor:
+            test = test[:0]
         records = Records(torch.from_numpy(self._discloser.stored(schema)), torch.from_numpy(y))
         self.train = Share(records, torch.from_numpy(train))
-        self.test = Share(
-            records, torch.from_numpy(test if len(test) >= self.terms.floor else test[:0])
-        )
+        self.test = Share(records, torch.from_numpy(test))
         self._schema = schema
 
     def release(self) -> Release | None:
@@ -107,7 +111,7 @@ class Site:
         check_hidden_means(self._policy, self.terms.budget)
         if self._is_below_cutoff():
             return []
-        named = self._contents.known_labels.among(self.describe().classes) >= 0
+        named = self._is_named()
         position = np.full(len(named), -1)
         position[self.train.rows.numpy()] = np.arange(len(self.train))
         rows = (self._discloser.rows[0][group.numpy()] for group in self._discloser.fixed_groups())
@@ -117,23 +121,24 @@ class Site:
     def _is_below_cutoff(self) -> bool:
         return self.describe().records < self._experiment.means.cutoff
 
+    def _is_named(self) -> Array:
+        return self._contents.known_labels.among(self.describe().classes) >= 0
+
     def _check_classes(self, schema: DataSchema) -> None:
-        """A class that the site kept to itself may be missing from the schema. No other may."""
+        """The schema may lack a class that the site kept to itself, but no other."""
         counts = self._contents.known_labels.counts()
-        places = positions(counts, schema.classes)
-        missing = [name for name, place in zip(counts, places, strict=True) if place < 0]
-        told = {key_of(name) for name in self.describe().classes}
+        required = set(self.describe().classes)
         if self._experiment.data.classes:
-            told |= {key_of(name) for name in counts if counts[name] >= self.terms.floor}
-        if unknown := [name for name in missing if key_of(name) in told]:
+            required |= {name for name in counts if counts[name] >= self.terms.floor}
+        if unknown := absent(sorted(required), schema.classes):
             raise InputError(
                 f"This site has classes that the run lacks: {listed(unknown)}. The run has "
                 f"{listed(schema.classes)}. Rename them, or start a run with them in data.classes."
             )
-        if missing:
+        if unnamed := absent(list(counts), schema.classes):
             log.warning(
                 "%d records are left out: their classes (%s) are too small to name to the "
                 "coordinator, and the run lacks them. List them in data.classes to use them.",
-                sum(counts[name] for name in missing),
-                listed(missing),
+                sum(counts[name] for name in unnamed),
+                listed(unnamed),
             )

@@ -12,7 +12,7 @@ from fedmix_common.data.description import (
     Scale,
     SiteDescription,
 )
-from fedmix_common.data.names import by_key, distinct, key_of, listed, tidy
+from fedmix_common.data.names import absent, by_key, distinct, key_of, listed, tidy
 from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
@@ -85,9 +85,8 @@ def _classes(sites: _Sites, data: Data) -> tuple[str, ...]:
         return next(iter(named.values())).classes
     if data.classes:
         classes = declared_names(data.classes, "data.classes")
-        known = {key_of(name) for name in classes}
         for name, site in named.items():
-            if unknown := [label for label in site.classes if key_of(label) not in known]:
+            if unknown := absent(site.classes, classes):
                 raise InputError(
                     f"{name!r} has classes that data.classes lacks: {listed(unknown)}."
                 )

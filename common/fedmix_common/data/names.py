@@ -66,6 +66,10 @@ def positions(names: Iterable[object], known: Sequence[str]) -> NDArray[np.int64
     )
 
 
+def absent(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    return [name for name, place in zip(names, positions(names, known), strict=True) if place < 0]
+
+
 def listed(names: Iterable[str], most: int = 8) -> str:
     """Names for a message. `repr` keeps a stranger's control characters off the terminal."""
     shown = [repr(name[:60]) for name in names]
