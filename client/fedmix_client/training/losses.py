@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from typing import Literal
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ def expand_logits(
     net: Lineariser, x: Tensor, foreign: Tensor, targets: Targets, lam: float
 ) -> Tensor:
     """CE(z + lam t, target), where z = f((1 - lam) x) and t is its derivative along foreign."""
-    return net.linearise(x, 1 - lam, lam * foreign).loss_after_step(targets.cross_entropy)
+    return net.loss_after_step(x, 1 - lam, lam * foreign, targets.cross_entropy)
 
 
 def expand_loss(
@@ -54,7 +54,8 @@ EXPANSIONS: dict[str, MixedLoss] = {
     "none": expand_nothing,
 }
 
-_beyond_the_rules: WeakSet[nn.Module] = WeakSet()
+# Whether each model has kept to the rules of the two fast paths.
+_paths: WeakKeyDictionary[nn.Module, tuple[bool, bool]] = WeakKeyDictionary()
 
 
 def fedmix_loss(
@@ -79,12 +80,11 @@ def fedmix_loss(
     dtype = torch.promote_types(x.dtype, widen(mean_y).dtype)
     labels = functional.one_hot(y.long(), mean_y.shape[1]).to(dtype)
     targets = mixed_targets(labels, mean_y.to(dtype), lam)
-    net = Lineariser(cut, carry=model not in _beyond_the_rules)
+    net = Lineariser(cut, *_paths.get(model, ()))
     wants_gradient = torch.is_grad_enabled()
     with torch.enable_grad():  # the derivative term needs autograd even to be evaluated
         loss = EXPANSIONS[expand](net, x, cut.encode_means(mean_x), targets, lam)
-    if not net.carry:
-        _beyond_the_rules.add(model)
+    _paths[model] = net.carry, net.piecewise
     return loss if wants_gradient else loss.detach()
 
 

@@ -7,16 +7,29 @@ from fedmix_common.experiment.learning import Train
 
 
 class Sgd:
-    """One client's optimiser for one round. It leaves alone any parameter without a gradient."""
+    """It leaves alone any parameter without a gradient.
 
-    def __init__(self, model: nn.Module, train: Train, round_number: int, mu: float) -> None:
-        self._train = train
-        self._rate = train.lr * train.lr_decay ** max(0, round_number - 1)
-        self._mu = mu
+    Its rate and state are tensors that never move, so a recorded step serves every round.
+    """
+
+    def __init__(self, model: nn.Module, train: Train, mu: float) -> None:
+        self._model, self._train, self._mu = model, train, mu
         self._weights: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
-        self._anchors = {p: p.detach().clone() for p in self._weights if mu}
+        self._minus_rate = torch.zeros((), device=self._weights[0].device)
+        self._anchors = {p: torch.zeros_like(p) for p in self._weights if mu}
         self._velocities = {p: torch.zeros_like(p) for p in self._weights if train.momentum}
-        model.zero_grad()
+        self.state = list(self._velocities.values())  # what a step changes besides the model
+
+    @torch.no_grad()
+    def start(self, round_number: int) -> None:
+        """Begin a client's training, from the weights as they are."""
+        rate = self._train.lr * self._train.lr_decay ** max(0, round_number - 1)
+        self._minus_rate.copy_(torch.tensor(-rate, dtype=torch.float64))
+        for weight, anchor in self._anchors.items():
+            anchor.copy_(weight)
+        for velocity in self.state:
+            velocity.zero_()
+        self._model.zero_grad()
 
     def step(self, loss: Tensor) -> Tensor:
         """Descend on `loss` plus the proximal term, and return their sum."""
@@ -43,5 +56,5 @@ class Sgd:
             torch._foreach_mul_(velocities, self._train.momentum)
             torch._foreach_add_(velocities, gradients)
             gradients = velocities
-        torch._foreach_add_(weights, gradients, alpha=-self._rate)
+        torch._foreach_addcmul_(weights, gradients, [self._minus_rate] * len(weights))
         return loss

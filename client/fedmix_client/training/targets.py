@@ -14,7 +14,7 @@ class Targets(NamedTuple):
     labels: Tensor  # one-hot
     total: Tensor
     local: Tensor
-    log_prior: Tensor | None  # added to the logits of the local part
+    log_prior: Tensor | None = None  # added to the logits of the local part
 
     def take(self, rows: slice) -> "Targets":
         return Targets(self.labels[rows], self.total[rows], self.local[rows], self.log_prior)

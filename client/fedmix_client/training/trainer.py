@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +14,10 @@ from fedmix_client.training.cut import HiddenCut, cut_for
 from fedmix_client.training.divergence import check_losses
 from fedmix_client.training.methods import METHODS, Mixing, Surroundings
 from fedmix_client.training.release import noise_pool, release_means
-from fedmix_client.training.sgd import Sgd
-from fedmix_client.training.tangent import Lineariser, widen
+from fedmix_client.training.resident import Resident, room_on
+from fedmix_client.training.steps import Steps
 from fedmix_client.training.targets import mixed_targets, plain_targets
+from fedmix_client.training.tuning import choose_precision, is_worth_replaying
 from fedmix_client.training.weights import GlobalWeights
 from fedmix_common.data.records import Means, Share
 from fedmix_common.data.schema import DataSchema
@@ -25,6 +25,7 @@ from fedmix_common.evaluation import Score, evaluate
 from fedmix_common.experiment import Experiment
 from fedmix_common.models import mean_shape
 from fedmix_common.models.builtin import BUILT_IN
+from fedmix_common.models.layers import example_batch
 from fedmix_common.seeds import derive_seed, random_for, seeded_torch
 
 # BatchNorm over fewer records can divide by almost zero, and one such step ruins a ResNet.
@@ -45,9 +46,13 @@ class Trainer:
     """Trains any client from the loaded weights. It takes over `model`, and moves it."""
 
     def __init__(
-        self, experiment: Experiment, schema: DataSchema, model: nn.Module, device: torch.device
+        self,
+        experiment: Experiment,
+        schema: DataSchema,
+        model: nn.Module,
+        device: torch.device,
+        replay: bool = True,
     ) -> None:
-        self.precision: str = "bf16" if experiment.train.precision == "bf16" else "fp32"
         self._experiment, self._schema, self._device = experiment, schema, device
         self._model = model.to(device)
         if experiment.model.name in BUILT_IN:  # other models may `view` the usual layout
@@ -58,6 +63,16 @@ class Trainer:
         fewest = min(_FEWEST_FOR_STATISTICS, experiment.train.batch_size)
         self._fewest = fewest if self._batch_norms else 1
         self._global = GlobalWeights(model)
+        self._resident = Resident(device, room_on(device))
+        example = example_batch(schema, model)
+        self.precision = choose_precision(experiment.train, model, example)
+        replay = replay and is_worth_replaying(experiment.train, model, example)
+        self._steps = Steps(experiment, self._cut, self.precision, replay)
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether full batches are taken by a recorded step, which on a GPU is a CUDA graph."""
+        return self._steps.is_replaying
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Set the round's global weights."""
@@ -75,13 +90,14 @@ class Trainer:
         """Train from the global weights. The result does not depend on any earlier call."""
         experiment, train = self._experiment, self._experiment.train
         self._global.restore()
+        share = self._resident.share(client, share)
         mixing = self._mixing(client, round_number, share, pool, everyone)
         self._model.train()
         if len(share) < self._fewest or train.batch_size == 1:
             for layer in self._batch_norms:
                 layer.eval()
-        optimiser = Sgd(self._model, train, round_number, experiment.method.mu)
-        net, log_prior = Lineariser(self._cut), self._log_prior(share)
+        self._steps.start(round_number, mixing)
+        log_prior = self._log_prior(share)
         rng = random_for(experiment.seed, "batches", round_number, client)
         total, steps = 0.0, 0
         with seeded_torch(
@@ -89,12 +105,8 @@ class Trainer:
         ):
             for block in self._blocks(len(share), rng):
                 x, labels = self._prepare(share.take(block.positions), rng)
-                losses = []
-                for loss in self._losses(net, mixing, block, x, labels, log_prior):
-                    if interrupted():
-                        raise Interrupted
-                    losses.append(optimiser.step(loss))
-                values = torch.stack(losses).tolist()  # the only wait for a GPU in a block
+                losses = list(self._take_steps(mixing, block, x, labels, log_prior, interrupted))
+                values = torch.stack(losses).tolist()  # a GPU is awaited only between blocks
                 check_losses(values, experiment, client, round_number)
                 total, steps = total + sum(values), steps + len(values)
         with torch.no_grad():  # no loss has seen the last step's result
@@ -159,36 +171,26 @@ class Trainer:
         for _ in range(train.epochs):
             yield from epoch_blocks(count, train.batch_size, width, rng, self._fewest)
 
-    def _losses(
+    def _take_steps(
         self,
-        net: Lineariser,
         mixing: Mixing | None,
         block: Block,
         x: Tensor,
         labels: Tensor,
         log_prior: Tensor | None,
+        interrupted: Callable[[], bool],
     ) -> Iterator[Tensor]:
-        """Each step's loss, computed once the step before it has been taken."""
-        lam, plain = self._experiment.method.lam, plain_targets(labels, log_prior)
+        plain = plain_targets(labels, log_prior)
         if mixing:
             foreign, foreign_labels = mixing.draw(block)
-            mixed = mixed_targets(labels, foreign_labels, lam, log_prior)
+            mixed = mixed_targets(labels, foreign_labels, self._experiment.method.lam, log_prior)
         for step, batch in enumerate(block.batches):
+            if interrupted():
+                raise Interrupted
             if mixing:
-                with self._arithmetic():
-                    other = mixing.encode(foreign[step])
-                    loss = mixing.loss(net, x[batch], other, mixed.take(batch), lam)
-                yield loss
+                yield self._steps.mixed(x[batch], foreign[step], mixed.take(batch))
             if not mixing or isinstance(self._cut, HiddenCut):
-                with self._arithmetic():
-                    loss = plain.take(batch).cross_entropy(widen(self._model(x[batch])))
-                yield loss
-
-    def _arithmetic(self) -> AbstractContextManager[object]:
-        if self.precision == "bf16":
-            # A cast that was cached while a partner was encoded would carry no gradient.
-            return torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)
-        return nullcontext()
+                yield self._steps.plain(x[batch], plain.take(batch))
 
     def _log_prior(self, share: Share) -> Tensor | None:
         if not self._experiment.train.logit_adjust:

@@ -78,4 +78,4 @@ class Train(Section):
     logit_adjust: bool = False
     """Add the log of the client's label prior to the logits of the local-label term."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The arithmetic of local training. `auto` is fp32."""
+    """The arithmetic of local training. `auto` is bf16 for heavy CNNs on CPUs built for it."""

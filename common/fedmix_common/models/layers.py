@@ -1,6 +1,6 @@
 """Looking inside a model: named layers, their outputs and the token embedding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -85,6 +85,25 @@ def token_embedding(model: nn.Module, tokens: Tensor) -> nn.Embedding:
             "to an nn.Embedding."
         )
     return embeddings[0]
+
+
+def is_hooked(modules: Iterable[nn.Module]) -> bool:
+    return any(
+        each._forward_hooks
+        or each._forward_pre_hooks
+        or each._backward_hooks
+        or each._backward_pre_hooks
+        for each in modules
+    )
+
+
+def multiply_adds(model: nn.Module, x: Tensor) -> int:
+    """What convolutions and linear layers spend on one record's forward pass."""
+    total = 0
+    for name, calls in _calls(model, x, nn.Module).items():
+        if isinstance(layer := model.get_submodule(name), nn.Linear | nn.modules.conv._ConvNd):
+            total += sum(out.numel() for _, out in calls) * layer.weight.shape[1:].numel()
+    return total // len(x)
 
 
 def _calls(model: nn.Module, x: Tensor, kind: type[nn.Module]) -> dict[str, list[tuple[Any, Any]]]:

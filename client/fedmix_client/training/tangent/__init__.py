@@ -1,7 +1,14 @@
 """A model's logits together with their derivative along one direction."""
 
 # Importing these registers their rules.
-from fedmix_client.training.tangent import batch_norm, layers, recurrent, tensors  # noqa: F401
+from fedmix_client.training.tangent import (  # noqa: F401
+    affine,
+    batch_norm,
+    layers,
+    pooling,
+    recurrent,
+    tensors,
+)
 from fedmix_client.training.tangent.linearise import Lineariser, widen
 
 __all__ = ["Lineariser", "widen"]

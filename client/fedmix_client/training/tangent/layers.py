@@ -6,81 +6,60 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedmix_client.training.tangent.dual import Dual, Function, NoRule, rule
+from fedmix_client.training.tangent.dual import BOTH, Dual, Function, NoRule, rule
 
-_LARGE_WEIGHT = 2**16  # from here, a second pass over a weight costs more than joining two inputs
-
-
-@rule(F.linear)
-def _linear(_: Function, x: Dual, weight: Tensor, bias: Tensor | None = None) -> Dual:
-    value, tangent = x.settled()
-    if value.dim() < 2:
-        raise NoRule("a linear layer without a batch")
-    if weight.numel() < _LARGE_WEIGHT:
-        return Dual(F.linear(value, weight, bias), F.linear(tangent, weight))
-    return _together(F.linear(torch.cat([value, tangent]), weight), len(value), bias, 0)
+CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d)
+_LARGE_WEIGHT = 2**16
 
 
-@rule(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d)
-def _convolution(
+@rule(F.linear, *CONVOLUTIONS)
+def _weighted(
     func: Function, x: Dual, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Dual:
-    both = torch.cat(x.settled())
-    if both.dim() < weight.dim():
-        raise NoRule("a convolution without a batch")
-    if both.dim() == 4 and weight.numel() < _LARGE_WEIGHT:  # so that pooling is vectorised
-        weight = weight.to(memory_format=torch.channels_last)
-    out = func(both, weight, None, *args, **kwargs)
-    return _together(out, len(x.value), bias, out.dim() - 2)
-
-
-def _together(both: Tensor, rows: int, bias: Tensor | None, trailing_dims: int) -> Dual:
-    """One call served the value and the tangent, so the weights were read only once."""
-    value, tangent = both.split_with_sizes([rows, len(both) - rows])
+    value, tangent = x.settled()
+    if value.dim() < weight.dim():
+        raise NoRule("a layer without a batch")
+    weight = ready(weight)
+    if weight.numel() < max(_LARGE_WEIGHT, value.numel()):
+        return Dual(
+            func(value, weight, bias, *args, **kwargs), func(tangent, weight, None, *args, **kwargs)
+        )
+    # A second pass over these weights would cost more than joining the two inputs.
+    both = func(torch.cat([value, tangent]), weight, None, *args, **kwargs)
+    value, tangent = both.split_with_sizes([len(value), len(tangent)])
     if bias is not None:
-        bias = bias.to(both.dtype).view(-1, *[1] * trailing_dims)
-    return Dual(value, tangent, bias)
+        value = value + bias.to(both.dtype).view(-1, *[1] * (weight.dim() - 2))
+    return Dual(value, tangent)
 
 
-@rule(F.relu, torch.relu, Tensor.relu, in_place=(torch.relu_, Tensor.relu_))
+def ready(weight: Tensor) -> Tensor:
+    """Converted once for two uses. Channels go last, where pooling is vectorised."""
+    device = weight.device.type
+    if torch.is_autocast_enabled(device) and weight.dtype == torch.float32:
+        weight = weight.to(torch.get_autocast_dtype(device))
+    if weight.dim() == 4 and weight.numel() < _LARGE_WEIGHT:
+        weight = weight.to(memory_format=torch.channels_last)
+    return weight
+
+
+@rule(F.relu, torch.relu, Tensor.relu, in_place=(torch.relu_, Tensor.relu_), kinds=BOTH)
 def _relu(_: Function, x: Dual) -> Dual:
-    return Dual(*x.unsettled(), x.owed_bias, owes_relu=True)
+    return type(x)(*x.unsettled(), owes_relu=True)
 
 
-@rule(F.max_pool2d, torch.max_pool2d)
-def _max_pool(
-    _: Function, x: Dual, *args: Any, return_indices: bool = False, **kwargs: Any
-) -> Dual:
-    by_channel = x.owed_bias is None or x.owed_bias.dim() == 3
-    value, tangent = x.unsettled() if by_channel else x.settled()
-    if return_indices or value.dim() != 4:
-        raise NoRule("max_pool2d with indices or without a batch")
-    pooled, indices = F.max_pool2d_with_indices(value, *args, **kwargs)
-    # Channels last, where a shared tangent serves the whole batch without being repeated.
-    rows, channels = tangent.shape[:2]
-    indices = indices.permute(0, 2, 3, 1)
-    picked = (
-        tangent.permute(0, 2, 3, 1).flatten(1, 2).gather(1, indices.reshape(rows, -1, channels))
-    )
-    return Dual(pooled, picked.view(indices.shape).permute(0, 3, 1, 2), x.owed_bias, x.owes_relu)
+@rule(F.leaky_relu, kinds=BOTH)
+def _leaky_relu(func: Function, x: Dual, negative_slope: float = 0.01) -> Dual:
+    slope = torch.ops.aten.leaky_relu_backward.default
+    tangent = slope(x.tangent, x.value.detach(), negative_slope, False)
+    return type(x)(func(x.value, negative_slope), tangent)
 
 
-@rule(F.max_pool1d)
-def _max_pool1d(
-    _: Function, x: Dual, *args: Any, return_indices: bool = False, **kwargs: Any
-) -> Dual:
-    if return_indices:
-        raise NoRule("max_pool1d with indices")
-    pooled, indices = F.max_pool1d_with_indices(x.value, *args, **kwargs)
-    return Dual(pooled, x.tangent.gather(-1, indices))
-
-
-@rule(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+@rule(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, kinds=BOTH)
 def _dropout(func: Function, x: Dual, p: float = 0.5, training: bool = True) -> Dual:
     if not training or not p:
         return x
     mask = func(x.value.new_ones(x.value.shape), p, training)
-    return Dual(x.value * mask, x.tangent * mask)
+    return type(x)(x.value * mask, x.tangent * mask)
 
 
 @rule(F.hardsigmoid)
@@ -90,7 +69,7 @@ def _hardsigmoid(func: Function, x: Dual) -> Dual:
 
 @rule(torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, torch.exp, Tensor.exp)
 @rule(F.gelu, F.silu, F.elu, F.selu, F.mish, F.softplus, F.prelu)
-@rule(F.leaky_relu, F.relu6, F.hardtanh, F.hardswish)
+@rule(F.relu6, F.hardtanh, F.hardswish)
 @rule(F.softmax, torch.softmax, Tensor.softmax, F.instance_norm)
 def _symmetric(func: Function, x: Dual, *args: Any, **kwargs: Any) -> Dual:
     """With a symmetric Jacobian, the function's own backward pass maps the tangent."""

@@ -1,11 +1,11 @@
-"""The two ways to a derivative that the weights can be trained through, and the choice of one."""
+"""The ways to a derivative that the weights can be trained through, and the choice of one."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedmix_client.training.cut import Cut
-from fedmix_client.training.tangent.dual import Dual, NoRule
+from fedmix_client.training.draws import Draws
+from fedmix_client.training.tangent.dual import Dual, NoRule, Stepped
+from fedmix_common.models.layers import is_hooked
 
 _log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -77,32 +80,60 @@ class _SpeltOutHardsigmoid(TorchFunctionMode):
 
 
 class Lineariser:
-    """Carries the tangent until the model does something that no rule covers."""
+    """Takes the fastest path, until the model does something that its rules do not cover."""
 
-    def __init__(self, cut: Cut, carry: bool = True) -> None:
+    def __init__(self, cut: Cut, carry: bool = True, piecewise: bool = True) -> None:
         self.cut = cut
         self.carry = carry
+        self.piecewise = piecewise
 
     def linearise(self, x: Tensor, scale: float, direction: Tensor) -> Carried | Differentiated:
         """The logits when what crosses the cut is scaled, and their derivative from there."""
-        if self.carry and not self._is_hooked:
-            before = [(owner, name, now, now.clone()) for owner, name, now in self._buffers()]
-            draws = torch.get_rng_state()
-            try:
-                return self._carried(x, scale, direction)
-            except Exception as error:  # if the fault is the model's, it recurs below
-                _log.debug("FedMix takes the general path: %r", error)
-                for owner, name, buffer, old in before:  # statistics must move once a step
-                    setattr(owner, name, buffer.copy_(old))
-                torch.set_rng_state(draws)
+
+        def carried() -> Carried:
+            out = self._run(x, lambda local: Dual(scale * local, direction.to(local.dtype)))
+            return Carried(widen(out.value), widen(out.tangent))
+
+        if self.carry and (line := self._attempt(carried, x.device)):
+            return line
         self.carry = False
         return self._differentiated(x, scale, direction)
 
-    def _carried(self, x: Tensor, scale: float, direction: Tensor) -> Carried:
-        out = self.cut.logits(x, lambda local: Dual(scale * local, direction.to(local.dtype)))
+    def loss_after_step(
+        self, x: Tensor, scale: float, direction: Tensor, loss_of: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """A cross-entropy of those logits plus that derivative."""
+
+        def start(local: Tensor) -> Stepped:
+            value = scale * local
+            return Stepped(value.detach(), value + direction.to(local.dtype))
+
+        if self.carry and self.piecewise:
+            logits = self._attempt(lambda: self._run(x, start).tangent, x.device)
+            if logits is not None:
+                return loss_of(widen(logits))
+        self.piecewise = False
+        return self.linearise(x, scale, direction).loss_after_step(loss_of)
+
+    def _attempt(self, path: Callable[[], _Result], device: torch.device) -> _Result | None:
+        if self._is_hooked:
+            return None
+        before = [(owner, name, now, now.clone()) for owner, name, now in self._buffers()]
+        draws = Draws(device)
+        try:
+            return path()
+        except Exception as error:  # if the fault is the model's, it recurs on the general path
+            _log.debug("FedMix takes a more general path: %r", error)
+            for owner, name, buffer, old in before:  # statistics must move once a step
+                setattr(owner, name, buffer.copy_(old))
+            draws.rewind()
+            return None
+
+    def _run(self, x: Tensor, start: Callable[[Tensor], Dual]) -> Dual:
+        out = self.cut.logits(x, start)
         if not isinstance(out, Dual):
             raise NoRule("an output that does not depend on the cut")
-        return Carried(widen(out.value), widen(out.tangent))
+        return out
 
     def _differentiated(self, x: Tensor, scale: float, direction: Tensor) -> Differentiated:
         points: list[Tensor] = []
@@ -124,13 +155,7 @@ class Lineariser:
     @cached_property
     def _is_hooked(self) -> bool:
         """Hooks are owed real tensors, once a step."""
-        return any(
-            each._forward_hooks
-            or each._forward_pre_hooks
-            or each._backward_hooks
-            or each._backward_pre_hooks
-            for each in self._modules
-        )
+        return is_hooked(self._modules)
 
     def _buffers(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
         for owner in self._modules:

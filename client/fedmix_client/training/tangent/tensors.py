@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedmix_client.training.tangent.dual import Dual, Function, NoRule, rule
+from fedmix_client.training.tangent.dual import BOTH, Dual, Function, NoRule, rule
 
 
-def _named(*names: str) -> tuple[Function, ...]:
+def named(*names: str) -> tuple[Function, ...]:
     """Each of these as a function of torch and as a method, where it exists."""
     owners = (torch, Tensor)
     found = (getattr(owner, name, None) for owner in owners for name in names)
@@ -21,21 +21,27 @@ def _value(x: Any) -> Any:
     return x.value if isinstance(x, Dual) else x
 
 
-@rule(*_named("size", "dim", "numel", "is_floating_point", "__len__", "new_zeros", "new_ones"))
-@rule(*(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")))
-@rule(torch.zeros_like, torch.ones_like, torch.randn_like)
+@rule(
+    *named("size", "dim", "numel", "is_floating_point", "__len__", "new_zeros", "new_ones"),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
+    *named("zeros_like", "ones_like", "randn_like"),
+    kinds=BOTH,
+)
 def _constant(func: Function, x: Dual, *args: Any, **kwargs: Any) -> Any:
     return func(x.unsettled()[0], *args, **kwargs)
 
 
-@rule(*_named("mean", "sum", "neg", "clone", "flip", "roll", "repeat"), F.interpolate)
-@rule(F.avg_pool1d, F.avg_pool2d, F.adaptive_avg_pool1d, F.adaptive_avg_pool2d)
+@rule(*named("mean", "sum", "neg", "clone", "flip", "roll", "repeat"), F.interpolate, kinds=BOTH)
+@rule(F.avg_pool1d, F.avg_pool2d, F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, kinds=BOTH)
 def _linear_map(func: Function, x: Dual, *args: Any, **kwargs: Any) -> Dual:
-    return Dual(func(x.value, *args, **kwargs), func(x.tangent, *args, **kwargs))
+    return type(x)(func(x.value, *args, **kwargs), func(x.tangent, *args, **kwargs))
 
 
-@rule(*_named("reshape", "permute", "transpose", "squeeze", "unsqueeze", "expand", "contiguous"))
-@rule(*_named("chunk", "split", "unbind", "unflatten", "float", "__getitem__"))
+@rule(*named("reshape", "permute", "transpose", "squeeze", "unsqueeze", "expand"), kinds=BOTH)
+@rule(
+    *named("chunk", "split", "unbind", "unflatten", "float", "contiguous", "__getitem__"),
+    kinds=BOTH,
+)
 def _view(func: Function, x: Dual, *args: Any, **kwargs: Any) -> Dual | tuple[Dual, ...]:
     value, tangent = func(x.value, *args, **kwargs), func(x.tangent, *args, **kwargs)
     if isinstance(value, Tensor):
@@ -43,12 +49,12 @@ def _view(func: Function, x: Dual, *args: Any, **kwargs: Any) -> Dual | tuple[Du
     return tuple(map(x.viewed_as, value, tangent))
 
 
-@rule(Tensor.view)
+@rule(Tensor.view, kinds=BOTH)
 def _view_in_any_layout(_: Function, x: Dual, *shape: Any) -> Any:
     return _view(Tensor.reshape, x, *shape)  # convolutions may have moved the channels last
 
 
-@rule(*_named("flatten"))
+@rule(*named("flatten"), kinds=BOTH)
 def _flatten(func: Function, x: Dual, start_dim: int = 0, end_dim: int = -1) -> Dual:
     value, tangent = x.settled()
     tangent = tangent if start_dim > 0 else x.tangent
@@ -66,14 +72,14 @@ def _join(func: Function, parts: Sequence[Tensor], dim: int = 0) -> Dual:
     return Dual(func([_value(x) for x in parts], dim), func(tangents, dim))
 
 
-@rule(*_named("add", "__add__", "__radd__"), in_place=_named("add_", "__iadd__"))
+@rule(*named("add", "__add__", "__radd__"), in_place=named("add_", "__iadd__"))
 def _add(_: Function, a: Any, b: Any) -> Dual:
     value = _value(a) + _value(b)
     first, *rest = (x.tangent for x in (a, b) if isinstance(x, Dual))
     return Dual(value, sum(rest, first).to(value.dtype).expand_as(value))
 
 
-@rule(*_named("sub", "__sub__"), in_place=_named("sub_", "__isub__"))
+@rule(*named("sub", "__sub__"), in_place=named("sub_", "__isub__"))
 def _subtract(func: Function, a: Any, b: Any) -> Dual:
     return _add(func, a, -b)
 
@@ -83,19 +89,19 @@ def _subtract_from(func: Function, a: Any, b: Any) -> Dual:
     return _add(func, b, -a)
 
 
-@rule(*_named("mul", "__mul__", "__rmul__"), in_place=_named("mul_", "__imul__"))
+@rule(*named("mul", "__mul__", "__rmul__"), in_place=named("mul_", "__imul__"))
 def _multiply(_: Function, a: Any, b: Any) -> Dual:
     return _product(torch.mul, a, b)
 
 
-@rule(*_named("matmul", "__matmul__", "mm", "bmm"))
+@rule(*named("matmul", "__matmul__", "mm", "bmm"))
 def _product(func: Function, a: Any, b: Any) -> Dual:
     terms = [func(a.tangent, _value(b))] if isinstance(a, Dual) else []
     terms += [func(_value(a), b.tangent)] if isinstance(b, Dual) else []
     return Dual(func(_value(a), _value(b)), sum(terms[1:], terms[0]))
 
 
-@rule(*_named("div", "__truediv__"), in_place=_named("div_", "__itruediv__"))
+@rule(*named("div", "__truediv__"), in_place=named("div_", "__itruediv__"))
 def _divide(_: Function, a: Dual, b: Any) -> Dual:
     if isinstance(b, Dual):
         raise NoRule("division by an activation")

@@ -1,0 +1,125 @@
+"""Takes a step by replay where that is shown to give the usual result, and else as usual."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedmix_client.training.draws import Draws
+from fedmix_client.training.replay import cuda_graph
+from fedmix_client.training.replay.screening import Unrepeatable, record
+
+_log = logging.getLogger(__name__)
+_GPU_TOLERANCE = 1e-3  # of a tensor's change, since some GPU kernels add in no fixed order
+
+Step = Callable[..., Tensor]  # from input tensors to the loss; it updates the weights in place
+
+
+@dataclass(frozen=True)
+class _Recording:
+    inputs: list[Tensor]  # the fixed addresses that `run` reads
+    run: Callable[[], Tensor]
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        torch._foreach_copy_(self.inputs, inputs)
+        return self.run()
+
+
+class Replayer:
+    """One kind of step, which changes only the model and `state`.
+
+    Batches of `rows` records are replayed, from the first. So how a step is taken never depends on
+    what was trained before. Whatever differs between steps must be among their input tensors.
+    """
+
+    def __init__(
+        self,
+        make_step: Callable[[], Step],
+        model: nn.Module,
+        state: Sequence[Tensor],
+        rows: int | None,
+    ) -> None:
+        self._make_step, self._model, self._state, self._rows = make_step, model, state, rows
+        self._recordings: dict[tuple[torch.Size, ...], _Recording | None] = {}
+        self._usual: dict[int, Step] = {}
+
+    @property
+    def is_replaying(self) -> bool:
+        return any(self._recordings.values())
+
+    def reset(self) -> None:
+        """Forget what the usual steps have learned about the model, before each client."""
+        self._usual.clear()
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        rows = inputs[0].shape[0]
+        if rows == self._rows:
+            shapes = tuple(each.shape for each in inputs)
+            if shapes not in self._recordings:
+                self._recordings[shapes] = self._try_recording(inputs)
+            if recording := self._recordings[shapes]:
+                return recording(*inputs)
+        if rows not in self._usual:
+            self._usual[rows] = self._make_step()
+        return self._usual[rows](*inputs)
+
+    def _try_recording(self, inputs: Sequence[Tensor]) -> _Recording | None:
+        device, step = inputs[0].device, self._make_step()
+        fixed = [each.clone() for each in inputs]
+        start = _Snapshot(self._model, self._state, device)
+        try:
+            run = record(lambda: step(*fixed), self._model, device).function()
+            if device.type == "cuda":
+                run = cuda_graph.capture(lambda: step(*fixed), device)
+            recording = _Recording(fixed, run)
+            _verify(recording, step, inputs, start)
+        except Exception as error:  # if the fault is the model's, it recurs in the usual step
+            _log.debug("Steps are not replayed: %r", error)
+            return None
+        finally:
+            start.restore()
+        return recording
+
+
+class _Snapshot:
+    def __init__(self, model: nn.Module, state: Sequence[Tensor], device: torch.device) -> None:
+        self._model, self._state = model, state
+        self.saved = self.copies()
+        self._draws = Draws(device)
+
+    def copies(self) -> list[Tensor]:
+        return [each.detach().clone() for each in self._live()]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for live, saved in zip(self._live(), self.saved, strict=True):
+            live.copy_(saved)
+        self._model.zero_grad()
+        self._draws.rewind()
+
+    def _live(self) -> list[Tensor]:
+        return [*self._model.parameters(), *self._model.buffers(), *self._state]
+
+
+def _verify(recording: _Recording, step: Step, inputs: Sequence[Tensor], start: _Snapshot) -> None:
+    """Two steps each way, one on other inputs, and with other draws than were recorded."""
+    others = [torch.empty_like(each).copy_(each.flip(list(range(each.dim())))) for each in inputs]
+
+    def outcome(take: Step) -> list[Tensor]:
+        start.restore()
+        losses = torch.stack([take(*others), take(*inputs)])
+        next_draws = torch.rand(4, device=losses.device)
+        return [losses, next_draws, *start.copies()]
+
+    wanted, found = outcome(step), outcome(recording)
+    origins = [torch.zeros_like(each) for each in wanted[:2]] + start.saved
+    for usual, replayed, origin in zip(wanted, found, origins, strict=True):
+        if torch.equal(usual, replayed):
+            continue
+        if usual.is_cuda and usual.is_floating_point():
+            allowed = _GPU_TOLERANCE * (usual - origin).norm()
+            if (usual - replayed).norm() <= allowed:
+                continue
+        raise Unrepeatable("a replayed step differed from the usual one")

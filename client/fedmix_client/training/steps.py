@@ -1,0 +1,69 @@
+"""The steps of local training, as functions of a batch's tensors alone."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fedmix_client.training.cut import Cut
+from fedmix_client.training.methods import Mixing
+from fedmix_client.training.replay import Replayer
+from fedmix_client.training.replay.replayer import Step
+from fedmix_client.training.sgd import Sgd
+from fedmix_client.training.tangent import Lineariser, widen
+from fedmix_client.training.targets import Targets, plain_targets
+from fedmix_common.experiment import Experiment
+
+
+class Steps:
+    """Each step updates the model, and returns its loss without waiting for the device."""
+
+    def __init__(self, experiment: Experiment, cut: Cut, precision: str, replay: bool) -> None:
+        self._cut, self._precision, self._lam = cut, precision, experiment.method.lam
+        self._optimiser = Sgd(cut.model, experiment.train, experiment.method.mu)
+        rows = experiment.train.batch_size if replay else None
+        self._plain = Replayer(lambda: self._plain_step, cut.model, self._optimiser.state, rows)
+        self._mixed = Replayer(self._make_mixed_step, cut.model, self._optimiser.state, rows)
+        self._mixing: Mixing | None = None
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._plain.is_replaying or self._mixed.is_replaying
+
+    def start(self, round_number: int, mixing: Mixing | None) -> None:
+        """Begin a client. Every client that mixes must have the same encoding and loss."""
+        self._optimiser.start(round_number)
+        self._mixed.reset()
+        self._mixing = mixing
+
+    def plain(self, x: Tensor, targets: Targets) -> Tensor:
+        return self._plain(x, targets.labels, *_prior(targets))
+
+    def mixed(self, x: Tensor, foreign: Tensor, targets: Targets) -> Tensor:
+        return self._mixed(x, foreign, *targets[:3], *_prior(targets))
+
+    def _plain_step(self, x: Tensor, labels: Tensor, log_prior: Tensor | None = None) -> Tensor:
+        with self._arithmetic(x):
+            loss = plain_targets(labels, log_prior).cross_entropy(widen(self._cut.model(x)))
+        return self._optimiser.step(loss)
+
+    def _make_mixed_step(self) -> Step:
+        return partial(self._mixed_step, Lineariser(self._cut))
+
+    def _mixed_step(self, net: Lineariser, x: Tensor, foreign: Tensor, *targets: Tensor) -> Tensor:
+        assert self._mixing
+        with self._arithmetic(x):
+            other = self._mixing.encode(foreign)
+            loss = self._mixing.loss(net, x, other, Targets(*targets), self._lam)
+        return self._optimiser.step(loss)
+
+    def _arithmetic(self, x: Tensor) -> AbstractContextManager[object]:
+        if self._precision == "bf16":
+            # A cast that was cached while a partner was encoded would carry no gradient.
+            return torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False)
+        return nullcontext()
+
+
+def _prior(targets: Targets) -> list[Tensor]:
+    return [] if targets.log_prior is None else [targets.log_prior]

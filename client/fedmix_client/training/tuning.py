@@ -1,0 +1,46 @@
+"""Choices that follow from the model, batch and kind of device. Timing would make runs differ."""
+
+import torch
+from torch import Tensor, nn
+
+from fedmix_common.experiment.learning import Train
+from fedmix_common.models.layers import inspecting, multiply_adds
+
+_HEAVY_STEP = 10**9  # multiply-adds in a batch's forward pass; from here, kernels are all the cost
+_USES_OF_A_WEIGHT = 200  # in that pass; with fewer, converting weights eats what bf16 gains
+
+
+def choose_precision(train: Train, model: nn.Module, example: Tensor) -> str:
+    """`auto` is bf16 for heavy networks of convolutions and linear layers, on CPUs built for it."""
+    if train.precision != "auto":
+        return train.precision
+    weighted = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
+    if (
+        example.is_cpu
+        and has_bf16_instructions()
+        and all(type(layer) in (nn.Conv2d, nn.Linear) for layer in weighted)
+        and all(getattr(layer, "groups", 1) == 1 for layer in weighted)
+    ):
+        work = train.batch_size * multiply_adds(model, example)
+        weights = sum(own.numel() for own in model.parameters())
+        if work >= max(_HEAVY_STEP, _USES_OF_A_WEIGHT * weights) and _runs_in_bf16(model, example):
+            return "bf16"
+    return "fp32"
+
+
+def is_worth_replaying(train: Train, model: nn.Module, example: Tensor) -> bool:
+    return not example.is_cpu or train.batch_size * multiply_adds(model, example) < _HEAVY_STEP
+
+
+def has_bf16_instructions() -> bool:
+    """Other CPUs emulate bf16, which is slower than fp32."""
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+
+
+def _runs_in_bf16(model: nn.Module, example: Tensor) -> bool:
+    try:
+        with inspecting(model), torch.autocast("cpu", torch.bfloat16):
+            model(example)
+    except (RuntimeError, TypeError):
+        return False
+    return True
