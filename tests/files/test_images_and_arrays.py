@@ -68,6 +68,17 @@ def test_a_broken_or_misplaced_image_is_named(tmp_path):
         read_for_benchmark(experiment(), tmp_path)
 
 
+def test_a_folder_above_the_classes_is_not_taken_for_a_class(tmp_path):
+    for name in ("car", "train"):
+        save(Image.fromarray(PIXELS), tmp_path / "unpacked" / name / "1.png")
+    with pytest.raises(InputError, match="subfolders of 'unpacked'"):
+        read_for_benchmark(experiment(), tmp_path)
+    assert read_for_benchmark(experiment(), tmp_path / "unpacked").schema.classes == (
+        "car",
+        "train",
+    )
+
+
 def test_images_in_parquet_take_their_names_from_its_metadata(tmp_path):
     content = io.BytesIO()
     Image.fromarray(PIXELS).save(content, "PNG")

@@ -44,6 +44,8 @@ def read(tmp_path, content, name="table.csv", **data):
         "Trial 7, second export\n\n" + CLEAN,
         "Trial 7,,\n,,\n" + CLEAN,
         "".join(f"{n or ''},{row}\n" for n, row in enumerate(CLEAN.splitlines())),
+        CLEAN.replace("dose", "# of doses"),
+        "# exported today, by the lab\n" + CLEAN,
         SEMICOLONS,
         "sep=;\n" + SEMICOLONS.replace("1234", "1.234"),
         SEMICOLONS.replace("1234", "1\u00a0234"),
@@ -69,6 +71,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
         ("a,label\n1,x\n2,y\n3,Total\n", r"row 4, .* row of totals"),
         ("Title\na,label\n1,x\n2,y\n2,5,y\n", r"row 5: 3 cells under a header of 2"),
         ("a,A,label\n1,2,x\n", "two columns named 'A'"),
+        ("5.1,3,setosa\n4.9,3,setosa\n7,2,other\n", "row 1: expected column names"),
         ("1,2,0\n3,4,1\n", "row 1: expected column names"),
         ("sex,survived\nm,0\nf,1\n", "which column is the label"),
         ("PatientID,a,label\n4,1,x\n9,2,y\n", r"'PatientID' looks like one"),
@@ -82,9 +85,13 @@ def test_an_ambiguous_file_is_refused_with_its_row_and_cause(tmp_path, content, 
         read(tmp_path, content)
 
 
-def test_other_columns_settle_what_a_separator_means(tmp_path):
-    files = read(tmp_path, "a;b;label\n1.234;0,5;x\n7;2;y\n")
-    assert files.train.x.tolist() == [[1234, 0.5], [7, 2]]
+@pytest.mark.parametrize(
+    ("delimiter", "other", "value"),
+    [(";", "0,5", 1250), ("\t", "0,5", 1250), (";", "0.5", 1.25), ("\t", "5", 1.25)],
+)
+def test_other_columns_settle_what_a_separator_means(tmp_path, delimiter, other, value):
+    files = read(tmp_path, f"a b label\n1.250 {other} x\n7 2 y\n".replace(" ", delimiter))
+    assert files.train.x[:, 0].tolist() == [value, 7]
 
 
 def test_columns_that_count_or_name_the_rows_are_refused_until_ignored(tmp_path):

@@ -99,6 +99,15 @@ def test_a_tiny_site_tells_nothing_and_still_trains(tmp_path, count):
     assert [(c.scale, c.categories) for c in site.describe().columns] == [(None, ())] * 2
 
 
+@pytest.mark.parametrize("count", [3, 12])
+def test_a_site_with_only_rare_categories_trains(tmp_path, count):
+    path = write(tmp_path / "site.csv", [f"{'abc'[n % 3]},ill" for n in range(count)], "ward,label")
+    settings = {"data.classes": ["ill", "well"], "data.categories": {"ward": [*"abc"]}}
+    site, means, _ = join(path, settings)
+    assert site.train.records.x.sum(0).tolist() == [count // 3] * 3
+    assert means.x.tolist() == [[0, 0, 0]] * (count // 10)
+
+
 def test_the_secret_decides_the_split_and_the_seed_does_not(table, tmp_path, monkeypatch):
     def held_out(seed):
         site = Site(table, SitePolicy(), experiment({"seed": seed}), dry=True)
@@ -201,6 +210,7 @@ def test_rare_names_and_extreme_values_never_leave(tmp_path):
     told = site.describe().model_dump_json()
     assert "Atlantis" not in told and "rabies" not in told
     assert site.describe().columns[0].scale[0] < 60 and stored(means, schema)[:, 0].max() < 150
+    assert schema.standardise(site.train.records.x).max() == 20
     assert not means.x[:, 3].any() and not means.y[:, 2].any()
 
 

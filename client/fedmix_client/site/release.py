@@ -36,7 +36,7 @@ class Release:
         elif schema.holds_pixels:
             x = _resized(x, schema.input_shape)
         if schema.kind != "text":
-            x = schema.standardise(x).nan_to_num(0.0)
+            x = schema.model_copy(update={"clip": None}).standardise(x).nan_to_num(0.0)
         places = torch.from_numpy(positions(self.layout.classes, schema.classes))
         y = torch.zeros(len(x), len(schema.classes))
         y.index_add_(1, places[places >= 0], self.means.y[:, places >= 0])

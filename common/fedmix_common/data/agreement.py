@@ -21,6 +21,8 @@ from fedmix_common.experiment.data import MAX_CLASSES, Data
 __all__ = ["SiteDescription", "agree"]
 
 _Sites = Mapping[str, SiteDescription]
+_CLIP = 20.0  # standard deviations; a mistyped 9999 must not make training diverge
+_OTHER_UNITS = 50  # a ratio of spreads that no difference between photos explains
 
 
 def agree(descriptions: _Sites, experiment: Experiment) -> DataSchema:
@@ -40,12 +42,15 @@ def agree(descriptions: _Sites, experiment: Experiment) -> DataSchema:
     if not 0 < math.prod(shape) <= MAX_INPUT_VALUES:
         raise InputError(f"An input has {math.prod(shape)} values; use 1 to {MAX_INPUT_VALUES}.")
     if not columns:
+        if first.kind == "image" and not first.pixels:
+            _check_units(sites)
         # A grey site's single channel counts for each channel of a colour run.
         scaled = [site for site in sites.values() if site.scales]
         scales = [
             _pooled(((site.records, site.scales[axis % site.shape[0]]) for site in scaled), bounds)
             for axis in range(shape[0] if scaled else 1)
         ]
+    is_tamed = experiment.is_sites_run and len(shape) == 1 and set(scales) != {(0.0, 1.0)}
     return DataSchema(
         kind=first.kind,
         input_shape=shape,
@@ -55,6 +60,7 @@ def agree(descriptions: _Sites, experiment: Experiment) -> DataSchema:
         bounds=bounds,
         columns=columns,
         label=first.label,
+        clip=_CLIP if is_tamed else None,
     )
 
 
@@ -115,6 +121,18 @@ def _shape(sites: _Sites, data: Data) -> tuple[int, ...]:
     channels, heights, widths = zip(*shapes, strict=True)
     height, width = statistics.median_high(heights), statistics.median_high(widths)
     return max(channels), data.image_size or height, data.image_size or width
+
+
+def _check_units(sites: _Sites) -> None:
+    spreads = sorted(
+        (max(std for _, std in site.scales), name) for name, site in sites.items() if site.scales
+    )
+    if spreads and 0 < _OTHER_UNITS * spreads[0][0] < spreads[-1][0]:
+        (least, one), (most, other) = spreads[0], spreads[-1]
+        raise InputError(
+            f"The images have a standard deviation of {least:g} at {one!r} but {most:g} at "
+            f"{other!r}. Scale them alike, such as from 0 to 1."
+        )
 
 
 def _columns(sites: _Sites, data: Data) -> tuple[tuple[Column, ...], list[Scale]]:

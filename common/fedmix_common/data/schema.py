@@ -39,6 +39,8 @@ class DataSchema(BaseModel):
     # Only for tables, whose kind is "array". A column's own bounds come before `bounds`.
     columns: tuple[Column, ...] = ()
     label: str | None = None
+    # Standardised values are clamped to this size, where the scales leave out extreme values.
+    clip: float | None = None
 
     @property
     def holds_pixels(self) -> bool:
@@ -52,7 +54,8 @@ class DataSchema(BaseModel):
         shape = (-1, *[1] * (len(self.input_shape) - 1))
         mean = torch.tensor(self.mean, device=x.device).view(shape)
         std = torch.tensor(self.std, device=x.device).view(shape)
-        return (x.float() - mean) / std
+        scaled = (x.float() - mean) / std
+        return scaled.clamp_(-self.clip, self.clip) if self.clip else scaled
 
     def limits(self) -> list[tuple[float, float]]:
         """The bounds of each entry of an input's first axis, or one pair for all."""

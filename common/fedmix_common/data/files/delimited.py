@@ -31,7 +31,7 @@ def read_sheet(file: Path) -> Sheet:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise InputError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.")
+        raise InputError(f"{file} is not UTF-8 text, or holds NUL bytes. Save it as 'CSV UTF-8'.")
     lines = re.split(r"(?<=\n)", text, maxsplit=_SAMPLE_LINES)
     try:
         samples = {mark: _sample(lines[:_SAMPLE_LINES], mark) for mark in _DELIMITERS}
@@ -56,10 +56,10 @@ def read_sheet(file: Path) -> Sheet:
 
 
 def _sample(lines: list[str], delimiter: str) -> dict[int, list[str]]:
-    """The first rows that are neither empty nor comments, by the line on which each ends."""
+    """The first rows that are not empty, by the line on which each ends."""
     reader = csv.reader(lines, delimiter=delimiter)
     rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-    return {line: row for line, row in rows if any(row) and not row[0].startswith("# ")}
+    return {line: row for line, row in rows if any(row)}
 
 
 def _regularity(sample: dict[int, list[str]]) -> int:
@@ -79,10 +79,22 @@ def _header(file: Path, sample: dict[int, list[str]]) -> tuple[int, list[str]]:
         unnamed_index = not row[0]
         if filled[line] + unnamed_index >= usual and (len(row) > 1 or width == 1):
             break
-    counts_columns = [name for name in row if name] == [str(i) for i in range(filled[line])]
-    if all(_NUMBER.fullmatch(name) for name in row if name) and not counts_columns:
+    if _is_record(row, [other for number, other in sample.items() if number > line]):
         raise InputError(f"{file}, row {line}: expected column names. Add a header row.")
     return line, [*row, *[""] * (width - len(row))]
+
+
+def _is_record(row: list[str], below: list[list[str]]) -> bool:
+    """Numbers can be names, such as years, but not all of them, nor beside a value from below."""
+    names = [name for name in row if name]
+    words = {index: name for index, name in enumerate(row) if name and not _NUMBER.fullmatch(name)}
+    if not words:
+        return names != [str(index) for index in range(len(names))]  # as pandas numbers columns
+    return len(words) < len(names) and any(
+        other != row and other[index : index + 1] == [word]
+        for index, word in words.items()
+        for other in below
+    )
 
 
 def _parse(

@@ -55,7 +55,7 @@ class Pictures(Inputs):
 def read_images(root: Path, files: list[Path], request: Request) -> Contents:
     """Each image's class is its folder, directly below the root or its train or test part."""
     inputs = Pictures(len(files), lambda: ((str(file), file.read_bytes()) for file in files))
-    labels = Named.of(_class_of(root, file) for file in files) if request.labelled else None
+    labels = _labels(root, files) if request.labelled else None
     return Contents(inputs, labels, [1] * len(files))
 
 
@@ -90,15 +90,24 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
     return (image.width, image.height) if turned else (image.height, image.width)
 
 
-def _class_of(root: Path, file: Path) -> str:
+def _labels(root: Path, files: list[Path]) -> Named:
+    places = [_folders_of(root, file) for file in files]
+    labels = Named.of(folders[0] for folders in places)
+    if len(labels.names) == 1 and len({folders[1] for folders in places if folders[1:]}) > 1:
+        raise InputError(
+            f"All images in {root} are in subfolders of {labels.names[0]!r}. If those are the "
+            "classes, give that folder's path. If it is one class, move its images up into it."
+        )
+    return labels
+
+
+def _folders_of(root: Path, file: Path) -> tuple[str, ...]:
     folders = file.relative_to(root).parts[:-1]
-    if folders and part_of(folders[0]):
+    if folders and part_of(folders[0]) and [*map(str.lower, folders)] != ["train"]:  # the vehicle
         folders = folders[1:]
     if not folders:
-        raise InputError(
-            f"{file} is in no class's folder. Lay images out as {root.name}/CLASS/image.png."
-        )
-    return folders[0]
+        raise InputError(f"{file} is in no class's folder. Lay images out as CLASS/image.png.")
+    return folders
 
 
 @contextmanager

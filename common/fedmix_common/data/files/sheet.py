@@ -1,5 +1,6 @@
 """One file's cells, as text under column names, and the numbers that the text spells."""
 
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -77,10 +78,10 @@ class Sheet:
     def numbers(self, key: str) -> Array:
         """The column in float64, NaN where a cell is missing."""
         cells = _without(self.cells[key], _MISSING_NUMBER)
-        try:
-            values = pc.cast(cells, pa.float64()) if self._point_is_decimal else None
-        except pa.ArrowInvalid:
-            values = None
+        values = None
+        if not self._may_hold_thousands(cells):
+            with suppress(pa.ArrowInvalid):
+                values = pc.cast(cells, pa.float64())
         if values is None:
             decimal = self._decimal_mark(key)
             cells = pc.replace_substring(_plain(cells), "," if decimal == "." else ".", "")
@@ -89,6 +90,12 @@ class Sheet:
         if (huge := np.abs(numbers) > MAX_VALUE).any():
             raise self.error(key, huge, "is too large. Correct it, or leave the cell empty.")
         return numbers
+
+    @staticmethod
+    def _may_hold_thousands(cells: pa.ChunkedArray) -> bool:
+        """Whether the first cells with a point all look like 1.234."""
+        pointed = cells.filter(pc.match_substring(cells, "."))[:100]
+        return len(pointed) > 0 and bool(_matches(pointed, _STYLES[","]).all())
 
     def _decimal_mark(self, key: str) -> str:
         misfits = self._misfits[key]
@@ -112,6 +119,8 @@ class Sheet:
         }
         if len(shown) == 1:
             return shown.pop()
+        if self._point_is_decimal and not _matches(self.cells[key], ",").any():
+            return "."
         raise self.error(
             key,
             marked,

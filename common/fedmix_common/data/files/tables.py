@@ -71,7 +71,7 @@ class Table(Inputs):
         values = [self._values(column) for column in columns]
         width = sum(column.width for column in columns)
         fill = np.array(schema.mean if schema.columns else np.mean(schema.mean))
-        step = max(1, BATCH_VALUES // width)
+        step = max(1, BATCH_VALUES // max(1, width))
         for start in range(0, len(self), step):
             batch = np.column_stack(
                 [
@@ -81,7 +81,7 @@ class Table(Inputs):
                     for column, cells in zip(columns, values, strict=True)
                 ]
             )
-            yield np.where(np.isnan(batch), fill, batch).reshape(-1, *schema.input_shape)
+            yield np.where(np.isnan(batch), fill, batch).reshape(len(batch), *schema.input_shape)
 
     def identities(self) -> Iterable[bytes]:
         for sheet in self._sheets:
