@@ -38,8 +38,7 @@ def inspect(
         raise InputError("The privacy options are a site's. Give its records with --data.")
     else:
         lines = inspect_benchmark(options.experiment_from(experiment, settings), out)
-    for line in lines:
-        print(line)
+    print("\n".join(lines))  # at once, so that the files are written even if a pipe closes
 
 
 def evaluate(run_dir: RunDir, path: Inputs, model: options.Model = None) -> None:
