@@ -28,6 +28,9 @@ def sweep(
     ] = None,
     workers: Annotated[int, Option(min=1, help="Worker processes of each run.")] = 1,
     device: options.Device = "auto",
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Spread the runs over this Ray cluster.")
+    ] = None,
     table_only: Annotated[
         bool, Option("--table-only", help="Print the results so far, and run nothing.")
     ] = False,
@@ -43,7 +46,10 @@ def sweep(
     from fedmix.sweep.sweeping import run_sweep
     from fedmix.sweep.table import Table
 
-    table = Table(plan, folder) if table_only else run_sweep(plan, folder, jobs, workers, device)
+    if table_only:
+        table = Table(plan, folder)
+    else:
+        table = run_sweep(plan, folder, jobs, workers, device, ray)
     print({"text": table.text, "markdown": table.markdown, "csv": table.csv}[style](), end="")
     if not table_only:
         table.raise_failures()

@@ -8,6 +8,7 @@ from fedmix.sweep.process import RunProcess
 from fedmix.sweep.spec import Cell
 from fedmix_common.cores import available_cores
 from fedmix_common.devices import choose_gpu, count_gpus, gpu_id
+from fedmix_common.experiment.loading import to_toml
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class LocalRunner:
         return 1 if ":" in self.device else self.gpus
 
     def start(self, cell: Cell, folder: Path, slot: int) -> RunProcess:
-        index = choose_gpu(self.device, slot, self.gpus)
+        experiment, index = to_toml(cell.experiment), choose_gpu(self.device, slot, self.gpus)
         if index is None:
-            return RunProcess(cell.experiment, folder, "cpu", self.workers)
+            return RunProcess(experiment, folder, "cpu", self.workers)
         pinned = {"CUDA_VISIBLE_DEVICES": gpu_id(index, os.environ.get("CUDA_VISIBLE_DEVICES"))}
-        return RunProcess(cell.experiment, folder, "cuda", self.workers, pinned)
+        return RunProcess(experiment, folder, "cuda", self.workers, pinned)

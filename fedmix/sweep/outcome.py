@@ -5,13 +5,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
+from fedmix.sweep.process import FAILURE_FILE
 from fedmix.sweep.spec import Cell
 from fedmix_common.errors import StorageError
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
-
-# Says why the last attempt failed. A run that was killed, or never began, cannot say so itself.
-FAILURE_FILE = "failure.txt"
 
 State = Literal["finished", "diverged", "failed", "unfinished", "not started"]
 

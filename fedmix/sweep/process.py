@@ -8,20 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from fedmix.sweep.outcome import FAILURE_FILE
 from fedmix_common.errors import DivergedError
-from fedmix_common.experiment import Experiment
-from fedmix_common.experiment.loading import to_toml
 from fedmix_common.storage import write_atomically
 
 LOG_FILE = "run.log"
+# Says why the last attempt failed. A run that was killed, or never began, cannot say so itself.
+FAILURE_FILE = "failure.txt"
 _SECONDS_TO_STOP = 15
 
 
 class RunProcess:
     def __init__(
         self,
-        experiment: Experiment,
+        experiment: str,  # as TOML
         folder: Path,
         device: str,
         workers: int,
@@ -31,7 +30,7 @@ class RunProcess:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / FAILURE_FILE).unlink(missing_ok=True)
         self._file = NamedTemporaryFile(prefix="fedmix-", suffix=".toml")  # noqa: SIM115
-        self._file.write(to_toml(experiment).encode())
+        self._file.write(experiment.encode())
         self._file.flush()
         options = [f"--out={folder}", f"--device={device}", f"--workers={workers}"]
         program = [sys.executable, "-P", "-m", "fedmix.sweep.supervised"]

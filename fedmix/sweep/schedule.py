@@ -5,13 +5,12 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from tempfile import gettempdir
 from typing import Protocol
 
 from fedmix.running import plan_server
 from fedmix.sweep.outcome import Outcome, read_outcome
 from fedmix.sweep.spec import Cell, Sweep
-from fedmix_common.errors import InputError
+from fedmix_common.errors import InputError, StorageError
 
 log = logging.getLogger("fedmix")
 
@@ -27,19 +26,25 @@ class Runner(Protocol):
 
 
 def pending_cells(sweep: Sweep, out: Path) -> list[Cell]:
-    """The cells still to run. Their data and models are tried, so that mistakes show at once."""
-    pending = [cell for cell in sweep.cells if not read_outcome(out, cell).is_settled]
+    return [cell for cell in sweep.cells if not read_outcome(out, cell).is_settled]
+
+
+def try_inputs(cells: list[Cell], out: Path, *, elsewhere: bool = False) -> None:
+    """Load each split and build each model once, so that a mistake shows before any run starts."""
     tried = set()
-    for cell in pending:
+    for cell in cells:
         experiment = cell.experiment
-        inputs = repr((experiment.data, experiment.partition, experiment.model))
-        if (key := (inputs, experiment.method.layer)) not in tried:
-            tried.add(key)
-            try:
-                plan_server(experiment, Path(gettempdir()) / "fedmix-unused", Path())
-            except InputError as error:
-                raise InputError(f"Cell {cell.name}: {error}") from None
-    return pending
+        path, layer = experiment.data.path, experiment.method.layer
+        inputs = repr((experiment.data, experiment.partition, experiment.model, layer))
+        if inputs in tried or (elsewhere and path and not Path(path).exists()):
+            continue  # a cluster's nodes may have data that this machine lacks
+        tried.add(inputs)
+        try:
+            plan_server(experiment, out / cell.name, secrets=Path())
+        except InputError as error:
+            raise InputError(f"Cell {cell.name}: {error}") from None
+        except StorageError:
+            pass  # a damaged folder fails its own cell, and no other
 
 
 def run_cells(cells: list[Cell], out: Path, runner: Runner, jobs: int | None = None) -> None:

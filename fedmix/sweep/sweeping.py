@@ -1,9 +1,12 @@
 """A whole sweep: check it, run what is left, and keep its tables."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from fedmix.launch.ray_cluster import connected, demand_for
 from fedmix.sweep.local import LocalRunner
-from fedmix.sweep.schedule import pending_cells, run_cells
+from fedmix.sweep.schedule import Runner, pending_cells, run_cells, try_inputs
 from fedmix.sweep.spec import Sweep
 from fedmix.sweep.table import Table
 from fedmix_common.storage import write_atomically
@@ -11,14 +14,29 @@ from fedmix_server.storage.lock import exclusive
 
 
 def run_sweep(
-    sweep: Sweep, out: Path, jobs: int | None = None, workers: int = 1, device: str = "auto"
+    sweep: Sweep,
+    out: Path,
+    jobs: int | None = None,
+    workers: int = 1,
+    device: str = "auto",
+    ray: str | None = None,
 ) -> Table:
-    runner = LocalRunner.for_device(device, workers)
-    cells = pending_cells(sweep, out)
-    with exclusive(out):
-        if cells:
+    with _runner(device, workers, ray) as runner, exclusive(out):
+        if cells := pending_cells(sweep, out):
+            try_inputs(cells, out, elsewhere=ray is not None)
             run_cells(cells, out, runner, jobs)
         table = Table(sweep, out)
         for suffix, content in (("txt", table.text), ("md", table.markdown), ("csv", table.csv)):
             write_atomically(out / f"table.{suffix}", content())
     return table
+
+
+@contextmanager
+def _runner(device: str, workers: int, ray: str | None) -> Iterator[Runner]:
+    if ray is None:
+        yield LocalRunner.for_device(device, workers)
+        return
+    with connected(ray) as nodes:
+        from fedmix.sweep.remote import RayRunner
+
+        yield RayRunner(demand_for(device, workers, nodes), workers)

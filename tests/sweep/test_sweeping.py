@@ -1,0 +1,141 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from fedmix.cli import app
+from fedmix.launch.ray_cluster import Demand, demand_for
+from fedmix.sweep import local
+from fedmix.sweep.outcome import read_outcome
+from fedmix.sweep.process import RunProcess
+from fedmix.sweep.schedule import run_cells
+from fedmix.sweep.spec import load_sweep
+from fedmix.sweep.sweeping import run_sweep
+from fedmix_common.errors import InputError
+from fedmix_server.storage.run_folder import RunFolder
+
+SMALL = "\n[set]\nrounds = 2\nclients_per_round = 2\n"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text):
+        (tmp_path / "sweep.toml").write_text(text + SMALL)
+        return tmp_path / "sweep.toml"
+
+    return write
+
+
+def processes_with(mark):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if mark.encode() in (process / "environ").read_bytes():
+                found.append(process.name)
+        except OSError:
+            continue
+    return found
+
+
+def test_ctrl_c_leaves_no_process_and_the_sweep_resumes_past_a_divergence(write, tmp_path):
+    path = write('methods = { fedavg = {}, wild = { method.name = "fedavg", train.lr = 1e30 } }')
+    out, mark = tmp_path / "out", f"mark-{tmp_path}"
+    command = [sys.executable, "-m", "fedmix", "sweep", path, f"--out={out}", "--jobs=1"]
+    sweep = subprocess.Popen([*command, "--set=rounds=99999"], env=os.environ | {"MARK": mark})
+    folder = RunFolder(out / "fedavg/seed-0")
+    while folder.metrics.count() < 2:
+        assert sweep.poll() is None
+        time.sleep(0.05)
+    assert len(processes_with(mark)) == 3  # the sweep, a coordinator and a worker
+    sweep.send_signal(signal.SIGINT)
+    assert sweep.wait() == 130
+    assert not processes_with(mark)
+
+    # The folder refuses fewer rounds than it was started with.
+    rounds = folder.metrics.count() + 1
+    stored = folder.path / "experiment.toml"
+    stored.write_text(stored.read_text().replace("99999", str(rounds)))
+    words = ["sweep", str(path), f"--out={out}", f"--set=rounds={rounds}", "--format=csv"]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    accuracy = round(list(folder.metrics)[-1].accuracy, 6)
+    assert result.stdout.splitlines()[1:] == [
+        f"fedavg,{accuracy},,1,1,",
+        "wild,,,1,0,diverged: seed 0",
+    ]
+    assert result.exit_code == 0
+    assert (folder.path / "run.log").read_text().count("Round 1/") == 1
+    assert (out / "table.csv").read_text() == result.stdout
+    assert CliRunner().invoke(app, [*words, "--table-only"]).stdout == result.stdout
+
+
+def test_a_run_that_cannot_start_is_a_failed_cell_with_its_reason(write, tmp_path):
+    cell = load_sweep(write('methods = ["fedavg"]')).cells[0]
+    run = RunProcess("roundz = 1", tmp_path / cell.name, "cpu", 1)
+    while not run.has_ended():
+        time.sleep(0.05)
+    run.close()
+    outcome = read_outcome(tmp_path, cell)
+    assert (outcome.state, outcome.error) == ("failed", "Unknown key roundz. Did you mean rounds?")
+
+
+def test_a_split_that_the_data_cannot_give_stops_the_sweep_before_any_run(write, tmp_path):
+    sweep = load_sweep(write('methods = ["fedavg"]\ngrid.partition.classes_per_client = [2, 11]'))
+    with pytest.raises(InputError, match=r"Cell fedavg/partition\.classes_per_client=11"):
+        run_sweep(sweep, tmp_path / "out")
+    assert not (tmp_path / "out/fedavg").exists()
+
+
+def test_table_only_runs_and_writes_nothing(write, tmp_path):
+    words = ["sweep", str(write('methods = ["fedavg"]')), f"--out={tmp_path}/out", "--table-only"]
+    assert "not started: seed 0" in CliRunner().invoke(app, words).stdout
+    assert not (tmp_path / "out").exists()
+
+
+def test_each_gpu_has_one_run_at_a_time(write, tmp_path, monkeypatch):
+    busy, used = set(), []
+
+    class FakeRun:
+        def __init__(self, experiment, folder, device, workers, environment):
+            self.gpu, self.polls = environment["CUDA_VISIBLE_DEVICES"], 0
+            assert (device, self.gpu in busy) == ("cuda", False)
+            busy.add(self.gpu)
+            used.append(self.gpu)
+
+        def has_ended(self):
+            self.polls += 1
+            return self.polls >= (3 if self.gpu == "5" else 1)
+
+        def close(self):
+            busy.remove(self.gpu)
+
+    monkeypatch.setattr(local, "RunProcess", FakeRun)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    cells = load_sweep(write('methods = ["fedavg"]\nseeds = [0, 1, 2, 3, 4]')).cells
+    run_cells(cells, tmp_path, local.LocalRunner("auto", workers=1, gpus=2))
+    assert (used, busy) == (["5", "7", "7", "7", "5"], set())
+
+
+def test_ray_is_asked_for_gpus_where_it_has_any():
+    nodes = [{"CPU": 3.0}, {"CPU": 5.0, "GPU": 2.0}]
+    assert demand_for("auto", 2, nodes) == Demand(gpus=1, cpus=0, room=2)
+    assert demand_for("cpu", 2, nodes) == Demand(gpus=0, cpus=2, room=3)
+    for device, cores, message in [
+        ("cuda", 1, "has no GPU"),
+        ("cuda:1", 1, "takes auto, cpu or cuda"),
+        ("auto", 4, "a GPU or 4 CPUs"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            demand_for(device, cores, nodes[:1])
+
+
+@pytest.mark.parametrize("command", ["run", "sweep"])
+def test_without_ray_the_error_names_the_extra(command, write, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    source = str(write('methods = ["fedavg"]')) if command == "sweep" else "demo"
+    result = CliRunner().invoke(app, [command, source, f"--out={tmp_path}/out", "--ray=auto"])
+    assert "pip install 'fedmix[ray]'" in str(result.exception)
