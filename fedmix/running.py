@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 
 from fedmix.event_loop import run_to_end
 from fedmix.launch.local import LocalWorkers
+from fedmix.launch.ray_workers import ray_workers
 from fedmix.report import write_report
 from fedmix_client.plan import WorkerPlan
 from fedmix_common.cores import available_cores
@@ -64,13 +65,15 @@ def run(
     device: str = "auto",
     data: str | Path | Dataset[Any] | None = None,
     model: str | ModelFactory | None = None,
+    ray: str | None = None,
     on_round: OnRound | None = None,
 ) -> RunResult:
     """Run a benchmark on this machine, or resume the one in `out`.
 
     `experiment` may be a preset's name or a TOML file. `data` is your own files or a torch Dataset,
     to be split between clients. `model` is a model's name or a factory; a factory cannot be sent to
-    another process, so it trains on one worker inside this one.
+    another process, so it trains on one worker inside this one. `ray` is the address of a Ray
+    cluster to start the workers on.
     """
     folder = Path(out) if out else default_folder(experiment)
     with _data_as_files(data, folder) as settings, TemporaryDirectory(prefix="fedmix-") as secrets:
@@ -87,6 +90,9 @@ def run(
             device=device,
             threads=threads,
         )
+        if ray is not None:
+            with ray_workers(ray, plan, worker, workers) as on_cluster:
+                return run_server(on_cluster)
         with LocalWorkers(worker, workers, resolved.clients_per_round) as crew:
             spare = max(1, available_cores() - crew.count * threads)
             return run_server(

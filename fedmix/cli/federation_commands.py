@@ -26,6 +26,9 @@ def run(
     threads: Annotated[int, Option(min=1, help="Threads of each worker.")] = 1,
     device: options.Device = "auto",
     out: options.Out = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Start the workers on this Ray cluster.")
+    ] = None,
 ) -> None:
     """Run a coordinator and its workers on this machine."""
     resolved = options.experiment_from(experiment, settings)
@@ -39,6 +42,7 @@ def run(
             workers=workers,
             threads=threads,
             device=device,
+            ray=ray,
             on_round=on_round,
         )
     _print_result(result)
