@@ -18,10 +18,10 @@ RUN pip install --index-url "https://download.pytorch.org/whl/$TORCH" \
     && pip install --requirement /requirements.txt
 
 # A new volume takes its owner and mode from these. `fedmix up` may run as another user.
-RUN useradd --uid 10001 --user-group --home-dir /tmp fedmix \
-    && install -d -o fedmix -g fedmix /work /work/runs /secrets \
-    && install -d -o fedmix -g fedmix -m 700 /secrets/private \
+RUN install -d -o 10001 -g 10001 /work /work/runs /secrets \
+    && install -d -o 10001 -g 10001 -m 700 /secrets/private \
     && install -d -m 1777 /state /cache
+# With HOME and USER set, no user needs an entry in /etc/passwd.
 ENV HOME=/tmp USER=fedmix XDG_STATE_HOME=/state XDG_CACHE_HOME=/cache PYTHONUNBUFFERED=1
 LABEL fedmix.torch=$TORCH
 WORKDIR /work

@@ -1,5 +1,5 @@
 # docker compose up --scale client=20
-# docker compose cp server:/work/runs .
+# docker compose cp server:/work/runs/. results
 #
 # docs/deployment.md explains FEDMIX_ARGS, FEDMIX_CLIENT_ARGS, FEDMIX_DATA and FEDMIX_FILES.
 

@@ -9,6 +9,7 @@ from typing import Any
 from docker.types import DeviceRequest, Mount
 
 from fedmix_client.plan import WorkerPlan
+from fedmix_client.site.policy import SitePolicy
 from fedmix_common.errors import InputError
 
 GROUP_LABEL = "fedmix.up"
@@ -30,6 +31,8 @@ class ContainersPlan:
     def __post_init__(self) -> None:
         if self.worker.data and self.worker.benchmark_data:
             raise InputError("Give --data for a site, or --benchmark-data for a benchmark.")
+        if not self.worker.data and self.worker.policy != SitePolicy():
+            raise InputError("The privacy options are a site's. Give its records with --data.")
         if not re.fullmatch(r"[\w-]+(,[\w-]+)*", self.gpus):
             raise InputError(f"--gpus takes auto, none or ids such as 0,2, not {self.gpus!r}.")
         if self.worker.data and ((self.count or 1) > 1 or "," in self.gpus):

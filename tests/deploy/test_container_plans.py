@@ -1,0 +1,169 @@
+"""What `fedmix up` would ask of an engine. This is all that tests its use of GPUs."""
+
+import io
+import os
+import tarfile
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import pytest
+from docker.errors import APIError
+
+from fedmix.launch.containers import open_engine, up
+from fedmix.launch.containers_files import archive, given_files, site_state_files
+from fedmix.launch.containers_plan import ContainersPlan, Host, container_specs
+from fedmix_client.plan import WorkerPlan
+from fedmix_client.site.policy import SitePolicy
+from fedmix_common.errors import InputError, UnreachableError
+from fedmix_common.storage import state_dir, write_atomically
+from fedmix_common.wire.invite import Invite
+
+THREE_GPUS = Host(16, {"0": "GPU-a", "1": "GPU-b", "2": "GPU-c"})
+DATA = Path("/srv/scans")
+
+
+def plan(gpus="auto", count=None, user=None, invite=Path("invite.json"), **worker):
+    return ContainersPlan(WorkerPlan(invite, **worker), "state", None, gpus, count, user)
+
+
+def pinned(specs):
+    return [[gpu for ask in spec["device_requests"] for gpu in ask["DeviceIDs"]] for spec in specs]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "host", "expected"),
+    [
+        (plan(), THREE_GPUS, [["GPU-a"], ["GPU-b"], ["GPU-c"]]),
+        (plan("2,GPU-a,0"), THREE_GPUS, [["GPU-c"], ["GPU-a"]]),
+        (plan("0,1", 3), THREE_GPUS, [["GPU-a"], ["GPU-b"], ["GPU-a"]]),
+        (plan("none", 2), THREE_GPUS, [[], []]),
+        (plan(), Host(2), [[], []]),
+        (plan(threads=4), Host(2), [[]]),
+        (plan(), Host(128), [[]] * 10),
+        (plan(data=DATA), THREE_GPUS, [["GPU-a"]]),
+        (plan("1", data=DATA), THREE_GPUS, [["GPU-b"]]),
+        (plan(data=DATA), Host(16), [[]]),
+    ],
+)
+def test_each_container_gets_at_most_one_gpu(wanted, host, expected):
+    specs = container_specs(wanted, host)
+
+    assert pinned(specs) == expected
+    assert len({spec["name"] for spec in specs}) == len(specs)
+    for spec, gpus in zip(specs, expected, strict=True):
+        assert f"--device={'cuda' if gpus else 'cpu'}" in spec["command"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpus": "3"}, "no GPU 3. It has 0, 1, 2"),
+        ({"gpus": "0,,1"}, "--gpus takes"),
+        ({"user": "root"}, "UID:GID"),
+        ({"count": 2, "data": DATA}, "exactly one client"),
+        ({"gpus": "0,1", "data": DATA}, "exactly one client"),
+        ({"data": DATA, "benchmark_data": DATA}, "--data for a site"),
+        ({"policy": SitePolicy(epsilon=1)}, "privacy options"),
+    ],
+)
+def test_impossible_plans_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        container_specs(plan(**options), THREE_GPUS)
+
+
+def test_a_sites_rules_reach_its_worker():
+    policy = SitePolicy(25, 2.0, 1e-6, allow_hidden_means=True)
+    site = plan(data=DATA, policy=policy, name="St. Élie", model="models/net.py:make")
+
+    (spec,) = container_specs(site, Host(2))
+
+    assert set(spec["command"]) >= {
+        *("--min-group=25", "--epsilon=2.0", "--delta=1e-06", "--allow-hidden-means"),
+        *("--data=/host/srv/scans", "--name=St. Élie", "--model=/given/net.py:make"),
+    }
+    assert "--allow-new-release" not in spec["command"]
+    assert spec["name"] == "fedmix-St.__lie-1"
+    mounts = {mount["Source"]: (mount["Target"], mount["ReadOnly"]) for mount in spec["mounts"]}
+    assert mounts["/srv/scans"] == ("/host/srv/scans", True)
+    assert mounts["state"] == ("/state", False)
+
+
+@pytest.mark.parametrize(
+    ("uid", "is_local", "expected"),
+    [(1000, True, "1000:50"), (0, True, "10001:10001"), (1000, False, "10001:10001")],
+)
+def test_a_worker_is_the_local_caller_but_never_root(monkeypatch, uid, is_local, expected):
+    monkeypatch.setattr(os, "getuid", lambda: uid)
+    monkeypatch.setattr(os, "getgid", lambda: 50)
+
+    assert container_specs(plan(), Host(1, is_local=is_local))[0]["user"] == expected
+
+
+def test_copied_files_are_private_and_hold_no_coordinator_key(tmp_path):
+    for name in ("site-secret", "ledger/a.safetensors", "secrets/run/private/keys.json"):
+        write_atomically(state_dir() / name, name)
+    for name in ("north.json", "net.py", "layers.py", "patients.csv"):
+        (tmp_path / name).write_text(name)
+    site = plan(invite=tmp_path / "north.json", model=f"{tmp_path}/net.py:make")
+
+    content = archive(given_files(site) | site_state_files(), "12:34")
+
+    with tarfile.open(fileobj=io.BytesIO(content)) as tar:
+        assert {entry.name for entry in tar if entry.isfile()} == {
+            *("given/invite.json", "given/net.py", "given/layers.py"),
+            *("state/fedmix/site-secret", "state/fedmix/ledger/a.safetensors"),
+        }
+        assert {(entry.uid, entry.gid, entry.mode & 0o077) for entry in tar} == {(12, 34, 0)}
+        assert tar.extractfile("given/invite.json").read() == b"north.json"
+
+
+@pytest.fixture
+def invite(tmp_path):
+    Invite(address="hub:8470", tls=True, ca="", token="t").write(tmp_path / "invite.json")
+    return tmp_path / "invite.json"
+
+
+@pytest.fixture
+def remote_gpu_engine():
+    engine = MagicMock()
+    engine.api.base_url = "http+docker://ssh"
+    engine.info.return_value = {"NCPU": 8}
+    engine.images.get.return_value.labels = {"fedmix.torch": "cu130"}
+    container = engine.containers.create.return_value
+    container.wait.return_value = {"StatusCode": 0}
+    container.logs.return_value = b"0, GPU-a\n1, GPU-b\n"
+    return engine
+
+
+def test_up_pins_the_gpus_that_the_engine_lists(remote_gpu_engine, invite):
+    up(remote_gpu_engine, plan(invite=invite))
+
+    _probe, *workers = (call.kwargs for call in remote_gpu_engine.containers.create.call_args_list)
+    assert pinned(workers) == [["GPU-a"], ["GPU-b"]]
+
+
+def test_up_refuses_gpus_without_cuda_and_a_relative_remote_path(remote_gpu_engine, invite):
+    remote_gpu_engine.images.get.return_value.labels = {"fedmix.torch": "cpu"}
+
+    with pytest.raises(InputError, match="no CUDA"):
+        up(remote_gpu_engine, plan(invite=invite))
+    with pytest.raises(InputError, match="absolute path on its machine"):
+        up(remote_gpu_engine, plan(invite=invite, data=Path("scans")))
+
+
+def test_up_leaves_no_worker_if_one_cannot_start(remote_gpu_engine, invite):
+    first, second = remote_gpu_engine.containers.create.side_effect = MagicMock(), MagicMock()
+    second.start.side_effect = APIError("no room")
+
+    with pytest.raises(APIError):
+        up(remote_gpu_engine, plan("none", 3, invite=invite))
+
+    first.remove.assert_called_once_with(force=True)
+    second.remove.assert_called_once_with(force=True)
+
+
+def test_a_missing_engine_gets_advice(monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+
+    with pytest.raises(UnreachableError, match="DOCKER_HOST"), open_engine():
+        pass
