@@ -1,5 +1,7 @@
 """Asks a coordinator whether it is serving. Imports no torch, so that probes stay cheap."""
 
+from typing import Any
+
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -14,7 +16,7 @@ async def check_health(invite: Invite, server: str | None = None, timeout: float
     async with open_channel(invite, address) as channel:
         request = health_pb2.HealthCheckRequest()
         try:
-            stub = health_pb2_grpc.HealthStub(channel)
+            stub: Any = health_pb2_grpc.HealthStub(channel)
             await stub.Check(request, metadata=invite.metadata, timeout=timeout)
         except grpc.aio.AioRpcError as error:
             raise UnreachableError(

@@ -17,3 +17,13 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def private_state(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
+@pytest.fixture
+def lab(tmp_path, caplog):
+    from support.federation import Lab
+
+    caplog.set_level("INFO", "fedmix")
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()

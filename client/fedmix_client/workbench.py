@@ -19,6 +19,7 @@ from fedmix_common.models import build_model, resolve_factory
 from fedmix_common.tensors.bundle import Bundle, MalformedError, layout_difference
 from fedmix_common.tensors.changes import changes_from
 from fedmix_common.tensors.codec import layout_of, pack, unpack
+from fedmix_common.tensors.compression import compress
 from fedmix_common.tensors.grid import GridSum
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -124,7 +125,10 @@ class Workbench:
 
         if len(task.clients) == 1:
             trained, records = train(task.clients[0])
-            return pb.Result(records=records, loss=trained.loss), pack(trained.state)
+            update = pack(trained.state)
+            if kind := self._experiment.aggregate.compress:
+                update = compress(changes_from(model, update), kind)
+            return pb.Result(records=records, loss=trained.loss), update
         total, losses = GridSum(model, self._experiment.clients_per_round), []
         for trained, records in map(train, task.clients):
             total.add(changes_from(model, pack(trained.state)), records)

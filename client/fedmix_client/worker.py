@@ -4,14 +4,14 @@ import asyncio
 import logging
 import time
 from contextlib import closing, suppress
-from typing import cast
+from typing import Any
 
 import grpc
 
 from fedmix_client.desk import Desk
 from fedmix_client.identity import make_hello
 from fedmix_client.plan import WorkerPlan
-from fedmix_client.session import Call, Session, StreamEnded
+from fedmix_client.session import Session, StreamEnded
 from fedmix_common.errors import InputError, RefusedError, UnreachableError
 from fedmix_common.wire import fedmix_pb2_grpc
 from fedmix_common.wire.address import Address
@@ -34,8 +34,8 @@ async def work(plan: WorkerPlan) -> None:
         while True:
             address = Address.parse(plan.server or invite.address)
             async with open_channel(invite, address) as channel:
-                call = fedmix_pb2_grpc.CoordinatorStub(channel).Work(metadata=invite.metadata)
-                session = Session(cast(Call, call), hello, desk)
+                stub: Any = fedmix_pb2_grpc.CoordinatorStub(channel)
+                session = Session(stub.Work(metadata=invite.metadata), hello, desk)
                 try:
                     await session.run()
                     log.info("The run has finished.")
@@ -70,7 +70,7 @@ def _reason_to_retry(error: grpc.aio.AioRpcError, address: Address) -> str:
             f"The coordinator at {address} does not accept this invite: it is wrong or has been "
             "revoked. Ask for a new one."
         ) from None
-    if "CERTIFICATE_VERIFY_FAILED" in details or "WRONG_VERSION_NUMBER" in details:
+    if "SSL_ERROR_SSL" in details or "Hostname Verification" in details:
         raise RefusedError(
             f"The server at {address} did not show a certificate from this invite's CA, so "
             "nothing was sent. Check the address, or ask for a new invite."

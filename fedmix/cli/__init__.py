@@ -8,7 +8,13 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fedmix.cli import container_commands, federation_commands, sweep_command, trust_commands
+from fedmix.cli import (
+    container_commands,
+    data_commands,
+    federation_commands,
+    sweep_command,
+    trust_commands,
+)
 from fedmix_common.errors import FedmixError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -21,9 +27,9 @@ for command in (
     container_commands.up,
     container_commands.down,
     sweep_command.sweep,
-    # data_commands.inspect,
-    # data_commands.evaluate,
-    # data_commands.predict,
+    data_commands.inspect,
+    data_commands.evaluate,
+    data_commands.predict,
 ):
     app.command()(command)
 

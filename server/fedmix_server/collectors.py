@@ -18,6 +18,7 @@ from fedmix_common.tensors.bundle import (
 )
 from fedmix_common.tensors.changes import changes_from, magnitude
 from fedmix_common.tensors.codec import runs, unpack
+from fedmix_common.tensors.compression import compressed_layout, expand
 from fedmix_common.tensors.grid import GridSum, sum_layout
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.aggregation.rules import clipped, make_rule
@@ -39,11 +40,12 @@ class UpdateCollector:
         self.rule = make_rule(experiment, base)
         self._base = base
         self._clip = experiment.aggregate.clip
+        self._compress = experiment.aggregate.compress
+        self._layout = compressed_layout(base, self._compress) if self._compress else base.layout
         self._losses: list[tuple[float, int]] = []
 
     def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
-        model = self._base.layout
-        _expect(layout, model if len(attempt.clients) == 1 else sum_layout(model))
+        _expect(layout, self._layout if len(attempt.clients) == 1 else sum_layout(self._layout))
         if result.records != attempt.records:
             raise MalformedError(f"it claims {result.records:,} records, not {attempt.records:,}")
         _check_loss(result)
@@ -53,7 +55,7 @@ class UpdateCollector:
             assert isinstance(self.rule, GridSum)
             self.rule.merge(bundle, attempt.records, len(attempt.clients))
         else:
-            changes = changes_from(self._base, bundle)
+            changes = (expand if self._compress else changes_from)(self._base, bundle)
             self.rule.add(clipped(changes, self._clip) if self._clip else changes, attempt.records)
         self._losses.append((result.loss, attempt.records))
 

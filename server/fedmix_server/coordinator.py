@@ -139,7 +139,6 @@ class Coordinator:
             raise ConflictError(
                 f"The model has changed since the run in {self._folder.path} began: {difference}."
             )
-        self._folder.rewind_to(stored)
         if stored:
             log.info("Resuming after round %d.", stored.round)
         return stored or GlobalState(0, initial)

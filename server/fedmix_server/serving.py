@@ -74,7 +74,7 @@ async def serve(plan: ServerPlan) -> None:
             else SitesPopulation(experiment, federation, info.data_schema)
         )
         servicer = Servicer(population, secrets, _platform_keeper(folder, experiment))
-        is_finished = info.state == "finished" and folder.has_model()
+        is_finished = folder.is_finished(experiment)
         if is_finished:
             federation.say_farewell(None)
         secrets.mark_finished(is_finished)

@@ -8,7 +8,7 @@ from fedmix_client.site.terms import Terms, grouping_for
 from fedmix_common.errors import RefusedError
 from fedmix_common.experiment import Experiment
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("fedmix")
 
 
 def stands(

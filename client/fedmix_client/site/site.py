@@ -27,7 +27,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("fedmix")
 
 
 class Site:

@@ -20,7 +20,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.seeds import random_for
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("fedmix")
 
 _LONGEST_ID = 64
 

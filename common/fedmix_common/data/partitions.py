@@ -11,7 +11,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment.partition import Partition
 from fedmix_common.seeds import derive_seed, random_for
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("fedmix")
 
 _NOBODY = -1
 

@@ -78,7 +78,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in tables.items():
         if name in TABLES and isinstance(value, Mapping):
             values |= {f"{name}.{key}": item for key, item in value.items()}

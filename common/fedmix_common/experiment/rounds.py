@@ -16,6 +16,8 @@ class Aggregate(Section):
     """The share of updates dropped at each end, rounded up."""
     clip: float | None = Field(None, gt=0)
     """Scale each update down to at most this L2 norm."""
+    compress: Literal["bf16", "int8"] | None = None
+    """For slow links: send each update's change in half or a quarter of the bytes."""
     momentum: float = Field(0.0, ge=0, lt=1)
     """The coordinator's momentum on parameters."""
     moving_average: float = Field(0.0, ge=0, lt=1)

@@ -16,8 +16,9 @@ _LARGEST_CHANGE = 2.0**40  # so that no sum or square of changes overflows
 
 
 def can_presum(experiment: Experiment) -> bool:
-    """Whether a worker may add up its clients. The defences must see each update themselves."""
-    return experiment.aggregate.rule == "mean" and experiment.aggregate.clip is None
+    """Whether a worker may add up its clients. Defences need each update, and a sum is large."""
+    options = experiment.aggregate
+    return options.rule == "mean" and options.clip is None and options.compress is None
 
 
 def make_rule(experiment: Experiment, base: Bundle) -> "GridSum | TrimmedMean":

@@ -97,10 +97,8 @@ class BenchmarkStage(Stage):
         if len(self.done) == len(self.records):
             return None
         if self.crew.ready.keys() - self.failures.keys():
-            busy = listed(self.crew.running)
-            return (
-                f"{len(self.records) - len(self.done)} clients of {self._title().lower()}: {busy}"
-            )
+            left, busy = len(self.records) - len(self.done), listed(self.crew.running)
+            return f"{self._title().lower()}: {left} clients, on {busy}"
         if self.crew.preparing:
             return f"{listed(self.crew.preparing)} to load data"
         if self.crew.ready:

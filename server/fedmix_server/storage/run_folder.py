@@ -81,9 +81,6 @@ class RunFolder:
     def update(self, **changes: Any) -> None:
         self._write_info(self.info().model_copy(update=changes))
 
-    def has_model(self) -> bool:
-        return self._model.exists()
-
     def save_model(self, state: GlobalState) -> None:
         write_atomically(self._model, safetensors.torch.save(unpack(state.delivered)))
 
@@ -101,16 +98,18 @@ class RunFolder:
                 "Only rounds may be raised. Choose another --out for a new run."
             )
 
+    def is_finished(self, experiment: Experiment) -> bool:
+        return (
+            self._model.exists()
+            and self.info().state == "finished"
+            and self.experiment().rounds == experiment.rounds
+        )
+
     @contextmanager
     def opened(self, experiment: Experiment, fingerprint: str) -> Iterator[None]:
         """Hold the folder for one coordinator, to start or to resume `experiment`."""
         with exclusive(self.path):
             self.check_usable(experiment)
-            for partial in (
-                *self.path.glob(".*.partial"),
-                *self.path.glob("checkpoints/.*.partial"),
-            ):
-                partial.unlink()
             if not self._has_results():
                 self._write_info(RunInfo(fingerprint=fingerprint))
             elif self.info().fingerprint != fingerprint:
@@ -118,13 +117,15 @@ class RunFolder:
                     f"The data has changed since the run in {self.path} began. "
                     "Restore it, or choose another --out."
                 )
-            elif self.info().state != "finished" or experiment.rounds > self.experiment().rounds:
+            if not self.is_finished(experiment):
+                self._rewind()
                 self.update(state="unfinished", error=None)
-            write_atomically(self._experiment, to_toml(experiment))
+                write_atomically(self._experiment, to_toml(experiment))
             yield
 
-    def rewind_to(self, state: GlobalState | None) -> None:
+    def _rewind(self) -> None:
         """Forget whatever was recorded after the newest whole checkpoint."""
+        state = self.checkpoints.newest()
         reached, recorded = state.round if state else 0, self.metrics.count()
         if state is None and recorded > 2:
             raise StorageError(
@@ -138,6 +139,9 @@ class RunFolder:
             )
         self.checkpoints.keep_only(range(reached + 1))
         self.metrics.keep_first(reached)
+        for pattern in (".*.partial", "checkpoints/.*.partial"):
+            for partial in self.path.glob(pattern):
+                partial.unlink()
 
     def _has_results(self) -> bool:
         return bool(self.metrics.count() or self.checkpoints.rounds() or self._model.exists())

@@ -66,13 +66,13 @@ class Secrets:
                 certificate_name=identity.name,
                 token=keys.probe_token,
             )
-            probe.write(self.probe_invite)
             template = probe.model_copy(update={"address": str(advertised)})
             template.write(self.private / "template.json")
             for name, token in keys.named_tokens.items():
                 self._write_invite(self._named_invite(name), token)
             if keys.common_token:
                 self._write_invite(self.common_invite, keys.common_token)
+            probe.write(self.probe_invite)
 
     def mark_finished(self, finished: bool) -> None:
         if finished:

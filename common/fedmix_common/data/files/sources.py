@@ -22,7 +22,7 @@ from fedmix_common.data.files.texts import read_lines
 from fedmix_common.errors import InputError
 from fedmix_common.storage import cache_dir
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("fedmix")
 
 DataSource: TypeAlias = Path | Dataset[Any]
 

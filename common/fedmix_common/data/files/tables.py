@@ -23,7 +23,7 @@ from fedmix_common.data.names import key_of, listed
 from fedmix_common.data.schema import Column, DataSchema
 from fedmix_common.errors import InputError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("fedmix")
 
 _LABEL_NAMES = ("label", "labels", "class", "target", "outcome", "diagnosis", "y")
 _IDENTIFIER = re.compile(

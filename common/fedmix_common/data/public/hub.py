@@ -12,7 +12,7 @@ from filelock import FileLock
 from fedmix_common.errors import InputError, StorageError
 from fedmix_common.storage import cache_dir
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("fedmix")
 
 _ATTEMPTS = 2
 

@@ -1,0 +1,152 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedmix_common.data.records import Means
+from fedmix_common.errors import DivergedError
+from fedmix_common.experiment.rounds import Aggregate
+from fedmix_common.tensors.changes import changes_from
+from fedmix_common.tensors.codec import pack, unpack
+from fedmix_common.tensors.compression import compress, compressed_layout, expand
+from fedmix_common.tensors.grid import GridSum
+from fedmix_server.aggregation.pool import make_pool
+from fedmix_server.aggregation.rules import TrimmedMean, clipped
+from fedmix_server.aggregation.state import GlobalState, advance
+
+
+def model(*values):
+    return pack({"w": torch.tensor(values)})
+
+
+def combined(rule, base, updates):
+    for state, records in updates:
+        rule.add(changes_from(base, pack(state)), records)
+    return rule
+
+
+def random_state(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        "w": torch.randn(50, generator=generator) * 10 ** (seed % 7 - 4),
+        "half": torch.randn(3, generator=generator).bfloat16(),
+        "steps": torch.randint(1000, (), generator=generator),
+    }
+
+
+def test_the_mean_is_weighted_by_records():
+    base = model(1.0, 2.0, 3.0)
+    updates = [({"w": torch.tensor([2.0, 2, 0])}, 1), ({"w": torch.tensor([6.0, 2, 4])}, 3)]
+    assert unpack(combined(GridSum(base, 2), base, updates).result())["w"].tolist() == [5, 2, 3]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 10**6), st.integers(1, 5000)), min_size=2, max_size=8),
+    st.data(),
+)
+def test_neither_order_nor_presumming_changes_a_bit(drawn, data):
+    base, updates = pack(random_state(0)), [(random_state(seed), n) for seed, n in drawn]
+    shuffled = data.draw(st.permutations(updates))
+    cut = data.draw(st.integers(1, len(updates)))
+    partial = combined(GridSum(base, 8), base, shuffled[:cut])
+    other = combined(GridSum(base, 8), base, shuffled[cut:])
+    other.merge(partial.bundle, partial.records, cut)
+    result = combined(GridSum(base, 8), base, updates).result()
+    assert result.buffer.tobytes() == other.result().buffer.tobytes()
+    exact = sum(state["w"].double() * n for state, n in updates) / sum(n for _, n in updates)
+    scale = max(1.0, *(float(state["w"].abs().max()) for state, _ in updates))
+    assert (unpack(result)["w"] - exact).abs().max() < 2e-7 * scale
+    medians = [
+        combined(TrimmedMean(base, 0.2), base, each).result() for each in (updates, shuffled)
+    ]
+    assert medians[0].buffer.tobytes() == medians[1].buffer.tobytes()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda base: GridSum(base, 3), lambda base: TrimmedMean(base, 0.5)]
+)
+def test_unchanged_tensors_of_any_kind_stay_exact(make):
+    state = {
+        "big": torch.tensor(2**60 + 1),
+        "flag": torch.tensor([True, False]),
+        "half": torch.tensor([0.1]).bfloat16(),
+        "mask": torch.tensor([0.0, -torch.inf]),
+        "tiny": torch.tensor([1e-30]),
+        "none": torch.empty(0, 2),
+    }
+    base = pack(state)
+    result = combined(make(base), base, [(state, 7), (state, 11), (state, 13)]).result()
+    assert result.buffer.tobytes() == base.buffer.tobytes()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
+def test_a_bad_update_changes_nothing(value):
+    base = pack({"a": torch.zeros(2), "b": torch.zeros(2)})
+    total = combined(GridSum(base, 2), base, [({"a": torch.ones(2), "b": torch.ones(2)}, 1)])
+    with pytest.raises(DivergedError, match=r"'b' holds NaN|too far"):
+        combined(total, base, [({"a": torch.ones(2), "b": torch.tensor([1, value])}, 1)])
+    assert [each.tolist() for each in unpack(total.result()).values()] == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize(("trim", "expected"), [(0.5, 3), (0.1, 4), (0.2, 4)])
+def test_robust_rules_ignore_an_outlier_and_its_claimed_records(trim, expected):
+    base = model(0.0)
+    updates = [({"w": torch.tensor([v])}, 1) for v in (1.0, 2.0, 3.0, 7.0)]
+    updates.append(({"w": torch.tensor([1e9])}, 10**6))
+    assert unpack(combined(TrimmedMean(base, trim), base, updates).result())["w"] == expected
+
+
+@pytest.mark.parametrize(("most", "expected"), [(1, [0.6, 0.8]), (10, [3, 4])])
+def test_clipping_scales_only_long_updates(most, expected):
+    (change,) = clipped(changes_from(model(1.0, 1.0), model(4.0, 5.0)), most)
+    assert change.values.tolist() == pytest.approx(expected)
+
+
+def test_momentum_moves_parameters_and_only_averages_buffers():
+    def both(value):
+        return pack({"weight": torch.tensor(value), "running_var": torch.tensor(value)})
+
+    options, state = Aggregate(momentum=0.5), GlobalState(0, both(1.0))
+    for value in (0.25, 0.125):
+        state = advance(state, both(value), ["weight"], options)
+    assert {k: float(v) for k, v in unpack(state.weights).items()} == {
+        "weight": 0.125 - 0.5 * 0.75,
+        "running_var": 0.125,
+    }
+
+
+def test_the_moving_average_forgets_the_initial_weights():
+    state, seen = GlobalState(0, model(100.0)), []
+    for value in (2.0, 4.0, 8.0):
+        state = advance(state, model(value), ["w"], Aggregate(moving_average=0.6))
+        seen.append(float(unpack(state.delivered)["w"]))
+    assert seen == pytest.approx([2, 3, 0.6 * 3 + 0.4 * 8])
+
+
+@pytest.mark.parametrize(
+    ("kind", "share", "error"), [("bf16", 0.51, 2**-8), ("int8", 0.27, 1 / 250)]
+)
+def test_compressed_updates_are_small_and_close(kind, share, error):
+    base = pack({"w": torch.full((10_000,), 100.0), "steps": torch.tensor(5)})
+    step = torch.linspace(-1, 1, 10_000)
+    small = compress(changes_from(base, pack({"w": 100 + step, "steps": torch.tensor(1006)})), kind)
+    assert small.layout == compressed_layout(base, kind)
+    assert len(small.buffer) < share * len(base.buffer)
+    steps, weights = expand(base, small)
+    assert steps.values.tolist() == [1001]
+    assert (weights.values - step).abs().max() < error
+
+
+def test_the_pool_is_shuffled_the_same_way_whatever_the_order():
+    parts = [Means(torch.full((2, 1), float(n)), torch.full((2, 3), float(n))) for n in range(6)]
+    pool = make_pool(parts, seed=0, fold=1)
+    assert torch.equal(pool.x, make_pool(parts[::-1], seed=0, fold=1).x)
+    assert torch.equal(pool.x, pool.y[:, :1])
+    assert pool.x.flatten().tolist() != sorted(pool.x.flatten().tolist())
+
+
+def test_folding_averages_disjoint_groups_of_at_least_m():
+    pool = make_pool([Means(torch.eye(7), torch.eye(7))], seed=0, fold=3)
+    assert sorted((pool.x > 0).sum(1).tolist()) == [3, 4]
+    assert (pool.x > 0).sum(0).tolist() == [1] * 7
+    assert pool.y.sum(1).tolist() == pytest.approx([1, 1])

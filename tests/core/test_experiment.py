@@ -1,0 +1,78 @@
+import pytest
+
+from fedmix import Experiment, load_experiment
+from fedmix_common.errors import InputError
+from fedmix_common.experiment import parse_settings, preset_names
+from fedmix_common.experiment.loading import to_toml
+from fedmix_common.wire.experiment import decode_experiment, encode_experiment
+
+
+def loaded(*assignments, source="demo"):
+    return load_experiment(source, parse_settings(assignments))
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_a_preset_survives_toml_and_the_wire(preset, tmp_path):
+    experiment = load_experiment(preset)
+    (tmp_path / "saved.toml").write_text(to_toml(experiment))
+    assert load_experiment(tmp_path / "saved.toml").resolved() == experiment.resolved()
+    assert decode_experiment(encode_experiment(experiment)).resolved() == experiment.resolved()
+
+
+@pytest.mark.parametrize(
+    ("assignments", "message"),
+    [
+        (["train.learning_rate=1"], "Unknown key train.learning_rate"),
+        (["lr=1"], "Did you mean train.lr"),
+        (["round=3"], "Did you mean rounds"),
+        (["rounds"], "KEY=VALUE"),
+        (["rounds=0"], "rounds = 0"),
+        (["rounds=true"], "valid integer"),
+        (["train.lr=nan"], "finite"),
+        (["method.lam=1.5"], "method.lam = 1.5"),
+        (["method.name=fedmax"], "'fedmix'"),
+        (["model.name=resnet"], "torchvision:NAME"),
+        (["clients_per_round=21"], "more than partition.clients"),
+        (["partition.alpha=0.1"], "only when partition.kind is dirichlet"),
+        (["method.name=fedavg", "method.lam=0.3"], "method.lam applies only"),
+        (["data.source=sites", "method.name=globalmix"], "other clients' records"),
+        (["means.epsilon=1", "means.grouping=class"], "do not depend on the data"),
+    ],
+)
+def test_mistakes_are_named(assignments, message):
+    with pytest.raises(InputError, match=message):
+        loaded(*assignments)
+
+
+def test_inherited_keys_that_no_longer_apply_are_dropped():
+    values = loaded("method.name=fedavg", "partition.kind=iid", source="cifar100").resolved()
+    assert not {"method.lam", "method.expand", "partition.classes_per_client"} & values.keys()
+
+
+def test_defaults_follow_the_keys_that_they_depend_on():
+    assert loaded("method.name=fedprox").method.mu == 0.1
+    assert load_experiment(loaded("method.name=fedprox"), {"method.name": "fedavg"}).method.mu == 0
+    assert loaded("partition.clients=5").clients_per_round == 5
+    sites = loaded("data.source=sites", "partition.clients=15")
+    assert (sites.clients_per_round, sites.sites.quorum) == (15, 8)
+    tuned = loaded("recipe=tuned", "aggregate.momentum=0")
+    assert (tuned.train.logit_adjust, tuned.aggregate.momentum) == (True, 0)
+    assert not Experiment().train.logit_adjust
+
+
+def test_text_values_stay_text():
+    assert loaded("data.source=files", "data.label=2024").data.label == "2024"
+
+
+def test_paths_in_a_file_are_relative_to_that_file(tmp_path):
+    text = '[data]\r\nsource = "files"\r\npath = "rows.csv"\r\n[model]\r\nname = "net.py:make"\r\n'
+    (tmp_path / "mine.toml").write_bytes(text.encode("utf-8-sig"))
+    experiment = load_experiment(tmp_path / "mine.toml")
+    assert experiment.data.path == str(tmp_path / "rows.csv")
+    assert experiment.model.name == f"{tmp_path / 'net.py'}:make"
+    assert str(tmp_path) not in encode_experiment(experiment)
+
+
+def test_an_unknown_preset_suggests_one():
+    with pytest.raises(InputError, match="Did you mean cifar10"):
+        load_experiment("cifar-10")

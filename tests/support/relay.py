@@ -1,0 +1,56 @@
+"""A TCP link on loopback that can be cut, or can stop forwarding without closing."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from fedmix_common.wire.address import Address
+
+
+class Relay:
+    def __init__(self, target):
+        self._target = Address.parse(target)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._open = []
+        self._muted = set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def mute(self):
+        """Swallow the bytes of the present connections. New ones work."""
+        self._muted |= set(self._open)
+
+    def cut(self):
+        ends, self._open = self._open, []
+        for end in ends:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut()
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                try:
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
+                self._open += [near, far]
+                for pair in ((near, far), (far, near)):
+                    pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._forward, args=pair, daemon=True).start()
+
+    def _forward(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                if source not in self._muted:
+                    sink.sendall(data)
+        if source not in self._muted:
+            with suppress(OSError):
+                sink.shutdown(socket.SHUT_RDWR)
+        source.close()
