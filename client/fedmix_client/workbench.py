@@ -8,6 +8,7 @@ import torch
 
 from fedmix_client.holdings import BenchmarkHoldings, Holdings, SiteHoldings
 from fedmix_client.plan import WorkerPlan
+from fedmix_client.training.allocator import keep_freed_memory
 from fedmix_client.training.trainer import Trained, Trainer
 from fedmix_common.cores import available_cores
 from fedmix_common.data.records import Means
@@ -39,6 +40,8 @@ class Workbench:
         self._plan = plan
         self._cores = available_cores()
         torch.set_num_threads(min(plan.threads or 1, self._cores))
+        if plan.owns_process:
+            keep_freed_memory()
         self._device = open_device(plan.device, slot, hide_others=plan.owns_process)
         self._factory = resolve_factory(plan.model) if isinstance(plan.model, str) else plan.model
         self._made_from: tuple[Experiment, DataSchema | None] | None = None

@@ -1,6 +1,7 @@
 """A model's score on held-out records, as totals that can be added across sites."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -42,9 +43,24 @@ def logits_of(model: nn.Module, schema: DataSchema, share: Share) -> Iterator[Te
     """The model's logits for the records, a batch at a time, on the CPU."""
     model.eval()
     device = next(model.parameters()).device
-    batch_size = min(512, max(8, _VALUES_A_BATCH // torch.Size(schema.input_shape).numel()))
+    batch_size = min(128, max(8, _VALUES_A_BATCH // torch.Size(schema.input_shape).numel()))
+    batch_size *= 1 if device.type == "cpu" else 8
+    layout = None
     for rows in share.rows.split(batch_size):
-        yield model(schema.standardise(share.records.x[rows].to(device))).float().cpu()
+        x = schema.standardise(share.records.x[rows].to(device)).contiguous()
+        layout = layout or _fastest_layout(model, x[:2])
+        yield model(x.to(memory_format=layout)).float().cpu()
+
+
+def _fastest_layout(model: nn.Module, sample: Tensor) -> torch.memory_format:
+    """Convolutions and pooling are faster with channels last, but a model may assume otherwise."""
+    if sample.dim() != 4:
+        return torch.preserve_format
+    with suppress(RuntimeError):  # as `view` raises
+        moved = model(sample.to(memory_format=torch.channels_last, copy=True))
+        if torch.allclose(moved, model(sample.clone()), rtol=1e-3, atol=1e-4):
+            return torch.channels_last
+    return torch.preserve_format
 
 
 def evaluate(model: nn.Module, schema: DataSchema, share: Share) -> Score:

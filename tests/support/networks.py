@@ -101,6 +101,28 @@ def transformer():
     return on_rows(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True))
 
 
+def masked_attention(m, x):
+    tokens, later = x.flatten(2), torch.ones(4, 4, dtype=torch.bool).triu(1)
+    return m.attend(tokens, tokens, tokens, attn_mask=later, need_weights=False)[0].view(x.shape)
+
+
+def attention_weights(m, x):
+    tokens = x.flatten(2).transpose(0, 1)
+    out, weights = m.attend(tokens, tokens, tokens)
+    return (weights @ out.transpose(0, 1)).reshape(x.shape)
+
+
+def affine_medley(m, x):
+    y = m.conv(F.leaky_relu(x, 0.2, inplace=True))
+    y += x
+    y = torch.cat([1 - y[:, :2] * m.gain, (y[:, 2:].relu() + 0.5) / 3 - x[:, :2]], dim=1)
+    return F.pad(2 * y @ m.mix, [1, 1, 0, 0], value=0.5)
+
+
+def piecewise(*middle):
+    return nn.Sequential(*(layer for layer in around(*middle) if not isinstance(layer, nn.Tanh)))
+
+
 ACTIVATIONS = (nn.SiLU, nn.ELU, nn.SELU, nn.Mish, nn.Softplus, nn.PReLU, nn.LeakyReLU, nn.ReLU6)
 
 # The tangent pass covers these.
@@ -139,7 +161,29 @@ CARRIED = {
         last_states, lstm=nn.LSTM(8, 4, 2, bias=False), head=nn.Linear(4, CLASSES)
     ),
     "partly frozen": partly_frozen,
+    "transformer": transformer,
+    "attention weights": lambda: applying(attention_weights, attend=nn.MultiheadAttention(36, 3)),
+    "fused attention": lambda: applying(lambda m, x: F.scaled_dot_product_attention(x, x / 2, x)),
+    "log-softmax, then more": lambda: nn.Sequential(piecewise(), nn.LogSoftmax(1), nn.Linear(3, 3)),
+    "squared": lambda: piecewise(Custom(lambda m, x: x * x)),
 }
+
+# For these, it also needs only value plus tangent differentiated.
+PIECEWISE = {
+    **{name: CARRIED[name] for name in ("wide mlp", "functional", "conv1d")},
+    "piecewise pooling": lambda: piecewise(
+        nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.Dropout(0.3), conv(4)
+    ),
+    "piecewise arithmetic": lambda: piecewise(
+        Custom(
+            affine_medley,
+            conv=conv(4),
+            gain=nn.Parameter(torch.randn(6)),
+            mix=nn.Parameter(torch.randn(6, 6)),
+        )
+    ),
+}
+CARRIED |= PIECEWISE
 
 # These need the general path.
 DIFFERENTIATED = {
@@ -147,7 +191,9 @@ DIFFERENTIATED = {
         nn.BatchNorm2d(4), nn.Dropout2d(0.3), Custom(lambda m, x: x.sin() if x.max() > 0 else x)
     ),
     "hooked": hooked,
-    "transformer": transformer,
+    "masked attention": lambda: applying(
+        masked_attention, attend=nn.MultiheadAttention(36, 3, batch_first=True)
+    ),
     "gru": lambda: on_rows(nn.GRU(8, 8, batch_first=True), lambda out: out[0]),
     "two-way lstm": lambda: on_rows(
         nn.LSTM(8, 4, batch_first=True, bidirectional=True), lambda out: out[0]

@@ -15,7 +15,7 @@ from fedmix_client.training.means import make_means
 from fedmix_client.training.tangent import Lineariser
 from fedmix_client.training.targets import mixed_targets
 from fedmix_common.models import resolve_factory
-from support.networks import CARRIED, CLASSES, DIFFERENTIATED, around
+from support.networks import CARRIED, CLASSES, DIFFERENTIATED, PIECEWISE, around
 
 LAM = 0.3
 NETWORKS = CARRIED | DIFFERENTIATED
@@ -91,6 +91,7 @@ def assert_matches(model, batch, expand, carry, carried):
     wanted = value_and_gradient(twin, lambda: reference_loss(twin, *batch, expand))
     assert net.carry == carried
     torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-9)
+    return net
 
 
 @pytest.mark.parametrize("means", [1, 5])
@@ -99,13 +100,15 @@ def assert_matches(model, batch, expand, carry, carried):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_weight_gradients_match_the_reference(name, carry, expand, means):
     model, batch = problem(NETWORKS[name], means)
-    assert_matches(model, batch, expand, carry, carried=carry and name in CARRIED)
+    net = assert_matches(model, batch, expand, carry, carried=carry and name in CARRIED)
+    if expand == "logits":
+        assert net.piecewise == (carry and name in PIECEWISE)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "lenet5", "lenet-small"])
 def test_built_in_models_take_the_fast_path(name):
     model, batch = problem(lambda: resolve_factory(name)((1, 12, 12), CLASSES), 1, (1, 12, 12))
-    assert_matches(model, batch, "logits", carry=True, carried=True)
+    assert assert_matches(model, batch, "logits", carry=True, carried=True).piecewise
 
 
 def test_torchvision_blocks_take_the_fast_path():
@@ -145,7 +148,7 @@ def test_a_hook_runs_once_and_sees_a_real_tensor():
     assert seen == [torch.Tensor]
 
 
-@pytest.mark.parametrize("name", ["transformer", "two-way lstm", "gru"])
+@pytest.mark.parametrize("name", ["masked attention", "two-way lstm", "gru"])
 def test_the_general_path_avoids_float32_kernels_without_a_second_derivative(name):
     model, batch = problem(NETWORKS[name], 1)
     wanted = value_and_gradient(model, lambda: fedmix_loss(model, *batch, LAM))

@@ -12,7 +12,9 @@ from support.networks import CARRIED, CLASSES, DIFFERENTIATED
 both_forms = pytest.mark.parametrize("expand", ["logits", "loss"])
 
 
-@pytest.fixture(params=[CARRIED["smooth"], DIFFERENTIATED["transformer"]], ids=["fast", "general"])
+@pytest.fixture(
+    params=[CARRIED["smooth"], DIFFERENTIATED["masked attention"]], ids=["fast", "general"]
+)
 def model(request):
     torch.manual_seed(0)
     return request.param().double()

@@ -17,14 +17,13 @@ from fedmix_client.training.release import noise_pool, release_means
 from fedmix_client.training.resident import Resident, room_on
 from fedmix_client.training.steps import Steps
 from fedmix_client.training.targets import mixed_targets, plain_targets
-from fedmix_client.training.tuning import choose_precision, is_worth_replaying
+from fedmix_client.training.tuning import choose_precision, is_worth_replaying, takes_channels_last
 from fedmix_client.training.weights import GlobalWeights
 from fedmix_common.data.records import Means, Share
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.evaluation import Score, evaluate
 from fedmix_common.experiment import Experiment
 from fedmix_common.models import mean_shape
-from fedmix_common.models.builtin import BUILT_IN
 from fedmix_common.models.layers import example_batch
 from fedmix_common.seeds import derive_seed, random_for, seeded_torch
 
@@ -55,7 +54,7 @@ class Trainer:
     ) -> None:
         self._experiment, self._schema, self._device = experiment, schema, device
         self._model = model.to(device)
-        if experiment.model.name in BUILT_IN:  # other models may `view` the usual layout
+        if takes_channels_last(model):
             model.to(memory_format=torch.channels_last)
         self._cut = cut_for(experiment, schema, model)
         self._prepare = Preparer(schema, device, experiment.train.augment)
@@ -90,21 +89,19 @@ class Trainer:
         """Train from the global weights. The result does not depend on any earlier call."""
         experiment, train = self._experiment, self._experiment.train
         self._global.restore()
-        share = self._resident.share(client, share)
         mixing = self._mixing(client, round_number, share, pool, everyone)
         self._model.train()
         if len(share) < self._fewest or train.batch_size == 1:
             for layer in self._batch_norms:
                 layer.eval()
         self._steps.start(round_number, mixing)
-        log_prior = self._log_prior(share)
+        nearby, log_prior = self._resident.share(client, share), self._log_prior(share)
         rng = random_for(experiment.seed, "batches", round_number, client)
         total, steps = 0.0, 0
-        with seeded_torch(
-            derive_seed(experiment.seed, "train", round_number, client), self._device
-        ):
+        seed = derive_seed(experiment.seed, "train", round_number, client)
+        with seeded_torch(seed, self._device):
             for block in self._blocks(len(share), rng):
-                x, labels = self._prepare(share.take(block.positions), rng)
+                x, labels = self._prepare(nearby.take(block.positions), rng)
                 losses = list(self._take_steps(mixing, block, x, labels, log_prior, interrupted))
                 values = torch.stack(losses).tolist()  # a GPU is awaited only between blocks
                 check_losses(values, experiment, client, round_number)
@@ -154,7 +151,7 @@ class Trainer:
             pool = noise_pool(experiment, self._schema, shape, rng)
         around = Surroundings(
             client=client,
-            share=share,
+            share=self._resident.share(client, share),
             pool=pool,
             everyone=everyone,
             expand=method.expand,

@@ -32,6 +32,12 @@ def is_worth_replaying(train: Train, model: nn.Module, example: Tensor) -> bool:
     return not example.is_cpu or train.batch_size * multiply_adds(model, example) < _HEAVY_STEP
 
 
+def takes_channels_last(model: nn.Module) -> bool:
+    """It is the faster layout, but a user's own `forward` may `view` the usual one."""
+    is_stock = all(type(layer).__module__.startswith("torch.nn.") for layer in model.modules())
+    return is_stock and all(own.dim() <= 4 for own in model.parameters())
+
+
 def has_bf16_instructions() -> bool:
     """Other CPUs emulate bf16, which is slower than fp32."""
     return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())

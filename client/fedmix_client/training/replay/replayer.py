@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from fedmix_client.training.draws import Draws
 from fedmix_client.training.replay import cuda_graph
 from fedmix_client.training.replay.screening import Unrepeatable, record
+from fedmix_client.training.weights import copy_by_name, tensors_of
+from fedmix_common.seeds import seeded_torch
 
 _log = logging.getLogger(__name__)
 _GPU_TOLERANCE = 1e-3  # of a tensor's change, since some GPU kernels add in no fixed order
+_TRIAL_SEED = 0  # the trial is undone, so its draws reach no result
 
 Step = Callable[..., Tensor]  # from input tensors to the loss; it updates the weights in place
 
@@ -89,32 +92,32 @@ class _Snapshot:
         self.saved = self.copies()
         self._draws = Draws(device)
 
-    def copies(self) -> list[Tensor]:
-        return [each.detach().clone() for each in self._live()]
+    def copies(self) -> dict[str, Tensor]:
+        return {name: each.detach().clone() for name, each in self._live().items()}
 
-    @torch.no_grad()
     def restore(self) -> None:
-        for live, saved in zip(self._live(), self.saved, strict=True):
-            live.copy_(saved)
+        copy_by_name(self._live(), self.saved)
         self._model.zero_grad()
         self._draws.rewind()
 
-    def _live(self) -> list[Tensor]:
-        return [*self._model.parameters(), *self._model.buffers(), *self._state]
+    def _live(self) -> dict[str, Tensor]:
+        return tensors_of(self._model) | {f".{at}": each for at, each in enumerate(self._state)}
 
 
 def _verify(recording: _Recording, step: Step, inputs: Sequence[Tensor], start: _Snapshot) -> None:
-    """Two steps each way, one on other inputs, and with other draws than were recorded."""
+    """Two steps each way, one on other inputs, and under another seed than was recorded."""
+    device = inputs[0].device
     others = [torch.empty_like(each).copy_(each.flip(list(range(each.dim())))) for each in inputs]
 
     def outcome(take: Step) -> list[Tensor]:
         start.restore()
-        losses = torch.stack([take(*others), take(*inputs)])
-        next_draws = torch.rand(4, device=losses.device)
-        return [losses, next_draws, *start.copies()]
+        with seeded_torch(_TRIAL_SEED, device):
+            losses = torch.stack([take(*others), take(*inputs)])
+            next_draws = torch.rand(4, device=device)
+        return [losses, next_draws, *start.copies().values()]
 
     wanted, found = outcome(step), outcome(recording)
-    origins = [torch.zeros_like(each) for each in wanted[:2]] + start.saved
+    origins = [torch.zeros_like(each) for each in wanted[:2]] + list(start.saved.values())
     for usual, replayed, origin in zip(wanted, found, origins, strict=True):
         if torch.equal(usual, replayed):
             continue

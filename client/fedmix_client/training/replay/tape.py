@@ -38,7 +38,7 @@ class Tape(TorchDispatchMode):
     """Runs `step` as usual, and notes what it does. `obstacle` says why it cannot be repeated."""
 
     def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.obstacle: str | None = None
         self.lines: list[str] = []
         self._device = device

@@ -3,6 +3,7 @@
 # Importing these registers their rules.
 from fedmix_client.training.tangent import (  # noqa: F401
     affine,
+    attention,
     batch_norm,
     layers,
     pooling,

@@ -10,6 +10,7 @@ from fedmix_client.training.tangent.dual import BOTH, Dual, Function, NoRule, ru
 
 CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d)
 _LARGE_WEIGHT = 2**16
+_aten = torch.ops.aten
 
 
 @rule(F.linear, *CONVOLUTIONS)
@@ -49,7 +50,7 @@ def _relu(_: Function, x: Dual) -> Dual:
 
 @rule(F.leaky_relu, kinds=BOTH)
 def _leaky_relu(func: Function, x: Dual, negative_slope: float = 0.01) -> Dual:
-    slope = torch.ops.aten.leaky_relu_backward.default
+    slope = _aten.leaky_relu_backward.default
     tangent = slope(x.tangent, x.value.detach(), negative_slope, False)
     return type(x)(func(x.value, negative_slope), tangent)
 
@@ -67,8 +68,32 @@ def _hardsigmoid(func: Function, x: Dual) -> Dual:
     return Dual(func(x.value), x.tangent * (x.value.abs() < 3) / 6)
 
 
-@rule(torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, torch.exp, Tensor.exp)
-@rule(F.gelu, F.silu, F.elu, F.selu, F.mish, F.softplus, F.prelu)
+@rule(torch.tanh, Tensor.tanh)
+def _tanh(_: Function, x: Dual) -> Dual:
+    return Dual(*tanh(x.value, x.tangent))
+
+
+@rule(torch.sigmoid, Tensor.sigmoid)
+def _sigmoid(_: Function, x: Dual) -> Dual:
+    return Dual(*sigmoid(x.value, x.tangent))
+
+
+def tanh(value: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:
+    out = value.tanh()
+    return out, _aten.tanh_backward.default(tangent, out)
+
+
+def sigmoid(value: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:
+    out = value.sigmoid()
+    return out, _aten.sigmoid_backward.default(tangent, out)
+
+
+@rule(F.gelu)
+def _gelu(func: Function, x: Dual, **kwargs: Any) -> Dual:
+    return Dual(func(x.value, **kwargs), _aten.gelu_backward.default(x.tangent, x.value, **kwargs))
+
+
+@rule(torch.exp, Tensor.exp, F.silu, F.elu, F.selu, F.mish, F.softplus, F.prelu)
 @rule(F.relu6, F.hardtanh, F.hardswish)
 @rule(F.softmax, torch.softmax, Tensor.softmax, F.instance_norm)
 def _symmetric(func: Function, x: Dual, *args: Any, **kwargs: Any) -> Dual:

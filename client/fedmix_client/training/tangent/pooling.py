@@ -39,7 +39,7 @@ def _max_pool1d(
     **kwargs: Any,
 ) -> Dual:
     given = ((1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation))
-    window = [(up, along if isinstance(along, int) else along[0]) for up, along in given]
+    window: list[Any] = [(up, along if isinstance(along, int) else along[0]) for up, along in given]
     flat = _max_pool2d(func, type(x)(x.value[:, :, None], x.tangent[:, :, None]), *window, **kwargs)
     return type(x)(flat.value.squeeze(2), flat.tangent.squeeze(2))
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedmix_client.training.tangent.dual import Dual, Function, NoRule, rule
-
-_aten = torch.ops.aten
+from fedmix_client.training.tangent.layers import sigmoid, tanh
 
 
 @rule(torch.lstm)
@@ -56,23 +55,13 @@ def _layer(
         gates, d_gates = (drive + F.linear(state, w_hidden)).unbind()
         enter, keep, new, show = gates.chunk(4, 1)
         d_enter, d_keep, d_new, d_show = d_gates.chunk(4, 1)
-        enter, d_enter = _sigmoid(enter, d_enter)
-        keep, d_keep = _sigmoid(keep, d_keep)
-        show, d_show = _sigmoid(show, d_show)
-        new, d_new = _tanh(new, d_new)
+        enter, d_enter = sigmoid(enter, d_enter)
+        keep, d_keep = sigmoid(keep, d_keep)
+        show, d_show = sigmoid(show, d_show)
+        new, d_new = tanh(new, d_new)
         d_cell = d_keep * cell + keep * d_cell + d_enter * new + enter * d_new
         cell = keep * cell + enter * new
-        out, d_out = _tanh(cell, d_cell)
+        out, d_out = tanh(cell, d_cell)
         state = torch.stack([show * out, d_show * out + show * d_out])
         states.append(state)
     return torch.stack(states), torch.stack([cell, d_cell])
-
-
-def _sigmoid(value: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:
-    out = value.sigmoid()
-    return out, _aten.sigmoid_backward.default(tangent, out)
-
-
-def _tanh(value: Tensor, tangent: Tensor) -> tuple[Tensor, Tensor]:
-    out = value.tanh()
-    return out, _aten.tanh_backward.default(tangent, out)

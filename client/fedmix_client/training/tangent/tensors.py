@@ -24,6 +24,7 @@ def _value(x: Any) -> Any:
 @rule(
     *named("size", "dim", "numel", "is_floating_point", "__len__", "new_zeros", "new_ones"),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
+    *(getattr(Tensor, name).__get__ for name in ("is_nested", "is_cpu")),
     *named("zeros_like", "ones_like", "randn_like"),
     kinds=BOTH,
 )

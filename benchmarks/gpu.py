@@ -1,0 +1,139 @@
+"""Check the CUDA path, and time it against the textbook loop.
+
+    python benchmarks/gpu.py [--models vgg lstm ...] [--preset [--data FOLDER]]
+
+For each model and both forms of the loss, it checks that:
+- float64 gradients on the device are the CPU's;
+- training with CUDA graphs gives the weights that training without them does;
+- a client's weights are the same, bit for bit, whatever was trained before;
+- the steps were in fact replayed.
+It exits non-zero if a check fails or there is no GPU. `--device cpu` tries this script's logic.
+"""
+
+import argparse
+import copy
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from step import seconds_a_step, wall_clock
+from torch import Tensor
+from workloads import BATCH, CASES, LAM, Workload, textbook_turn, trainer_turn
+
+from fedmix_client.training.losses import Expand, fedmix_loss
+from fedmix_client.training.trainer import Trainer
+from fedmix_common.devices import open_device
+from fedmix_common.errors import InputError
+
+FORMS: tuple[Expand, ...] = ("logits", "loss")
+Check = tuple[str, float, float]  # what is measured, its value, and the most that passes
+
+
+def distance(found: Tensor, wanted: Tensor) -> float:
+    return float((found - wanted).norm() / wanted.norm())
+
+
+def gradient_check(work: Workload, expand: Expand) -> Check:
+    model = work.model().double()
+    for layer in model.modules():  # the two devices would draw different masks
+        layer.training = isinstance(layer, torch.nn.BatchNorm2d | torch.nn.LSTM)
+    x, y, mean_x, mean_y = work.tensors(model)
+    batch = [t.double() if t.is_floating_point() else t for t in (x[:BATCH], y[:BATCH], mean_x)]
+
+    def gradient(device: torch.device) -> Tensor:
+        twin = copy.deepcopy(model).to(device)
+        x, y, mean_x = (each.to(device) for each in batch)
+        fedmix_loss(twin, x, y, mean_x, mean_y.double().to(device), LAM, expand).backward()
+        return torch.cat([own.grad.flatten() for own in twin.parameters() if own.grad is not None])
+
+    found, wanted = gradient(work.device).cpu(), gradient(torch.device("cpu"))
+    return "gradient's distance from the CPU's", distance(found, wanted), 1e-8
+
+
+def training_checks(work: Workload, expand: Expand) -> Iterator[Check]:
+    """With momentum, a rate that changes, augmentation and a ragged last batch."""
+    settings = {"method.expand": expand, "train.momentum": 0.5, "train.lr_decay": 0.5}
+    settings |= {"train.augment": not work.is_text, "train.logit_adjust": True}
+    start = {name: own.detach() for name, own in work.model().named_parameters()}
+
+    def change(trainer: Trainer, records: int, round_number: int) -> Tensor:
+        state = work.train(trainer, records, round_number).state
+        return torch.cat([(state[name].cpu() - old).flatten() for name, old in start.items()])
+
+    records, used = 2 * BATCH + 7, work.trainer(settings)
+    change(used, BATCH, 1)
+    later, first = change(used, records, 3), change(work.trainer(settings), records, 3)
+    eager = change(work.trainer(settings, replay=False), records, 3)
+    yield "update's distance from an eager one", distance(later, eager), 1e-3
+    yield "weights that depend on earlier work", float((later != first).sum()), 0
+    if work.device.type == "cuda":  # on a CPU, heavy steps are not worth replaying
+        yield "fell back to eager steps", float(not used.is_replaying), 0
+
+
+def timings(work: Workload, steps: int) -> dict[str, float]:
+    contestants = {"textbook": textbook_turn(work)}
+    for expand in FORMS:
+        contestants[expand] = trainer_turn(work, work.trainer({"method.expand": expand}))
+    contestants["loss, eager"] = trainer_turn(work, work.trainer({"method.expand": "loss"}, False))
+    in_bf16 = work.trainer({"method.expand": "loss", "train.precision": "bf16"})
+    contestants["loss, bf16"] = trainer_turn(work, in_bf16)
+    return seconds_a_step(contestants, steps, 3, wall_clock(work.device))
+
+
+def run_preset(options: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "fedmix", "run", "cifar10", "--out", f"{folder}/run"]
+        command += ["--device", options.device, *(f"--set={each}" for each in options.set)]
+        command += [f"--set=data.path={options.data}"] if options.data else []
+        start = time.perf_counter()
+        status = subprocess.run(command, check=False).returncode
+    print(f"The cifar10 preset took {(time.perf_counter() - start) / 60:.1f} minutes.")
+    return status == 0
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    usual = ["vgg", "lenet5", "resnet18", "own-general", "lstm"]
+    parser.add_argument("--models", nargs="+", choices=list(CASES), default=usual)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--steps", type=int, default=50, help="in one timed turn")
+    parser.add_argument("--preset", action="store_true", help="also run the whole cifar10 preset")
+    parser.add_argument("--data", type=Path, help="a local copy of CIFAR-10")
+    parser.add_argument("--set", action="append", default=[], help="KEY=VALUE, for the preset")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    try:
+        device = open_device(options.device)
+    except InputError as error:
+        sys.exit(f"Nothing was checked, because this needs a GPU. {error}")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU: no CUDA ran"
+    print(f"torch {torch.__version__}, on {name}")
+    passed = []
+    for model in options.models:
+        work = Workload(CASES[model], device, max(3, options.steps) * BATCH)
+        for expand in FORMS:
+            for what, value, most in (gradient_check(work, expand), *training_checks(work, expand)):
+                passed.append(value <= most)
+                print(f"{'ok  ' if passed[-1] else 'FAIL'} {model}, {expand}: {what}: {value:.3g}")
+        seconds = timings(work, options.steps)
+        for label, each in seconds.items():
+            print(f"time {model}, {label}: {1000 * each:.2f} ms, {seconds['textbook'] / each:.2f}x")
+    if options.preset:
+        passed.append(run_preset(options))
+    if not all(passed):
+        sys.exit(f"{passed.count(False)} of {len(passed)} checks failed.")
+
+
+if __name__ == "__main__":
+    main()

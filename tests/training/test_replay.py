@@ -1,0 +1,246 @@
+"""Replayed steps, which are CUDA graphs on a GPU, must give exactly what the usual steps give."""
+
+import itertools
+import random
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedmix_client.training.cut import cut_for
+from fedmix_client.training.losses import EXPANSIONS
+from fedmix_client.training.methods import Mixing
+from fedmix_client.training.replay import cuda_graph, replayer
+from fedmix_client.training.replay.tape import Tape
+from fedmix_client.training.resident import Resident
+from fedmix_client.training.steps import Steps
+from fedmix_client.training.targets import Targets
+from fedmix_client.training.trainer import Trainer
+from fedmix_common.data.records import Means, Records, Share
+from fedmix_common.experiment.loading import from_keys
+from fedmix_common.models import build_model
+from support.networks import CARRIED, DIFFERENTIATED, Custom, applying, around
+from support.tiny import random_share, schema_of, share_of, train
+
+CPU = torch.device("cpu")
+IMAGES = schema_of((2, 6, 6), 3, "image")
+POOL = Means(torch.linspace(-1, 1, 288).view(4, 2, 6, 6), torch.eye(3)[[0, 1, 2, 0]])
+NETWORKS = CARRIED | DIFFERENTIATED
+EVERYTHING = {
+    **{"train.lr": 0.1, "train.lr_decay": 0.5, "train.momentum": 0.5, "train.weight_decay": 0.01},
+    **{"train.logit_adjust": True, "train.epochs": 1, "method.mu": 0.1},
+}
+
+
+def history(make, settings, replay, schema=IMAGES, pool=POOL, shares=None):
+    """Two rounds, each with its own client, rate, weights and ragged last batch."""
+    experiment = from_keys(EVERYTHING | settings)
+    model = build_model(experiment, schema, make and (lambda shape, classes: make()))
+    trainer = Trainer(experiment, schema, model, CPU, replay)
+    shares = shares or [random_share(count, (2, 6, 6), 3, count) for count in (16, 27)]
+    results, everyone = [], dict(zip("ab", shares, strict=True))
+    for number, client in enumerate(everyone, 1):
+        results.append(train(trainer, everyone[client], pool, everyone, client, number))
+        trainer.load(results[-1][0])
+    return results, trainer.is_replaying
+
+
+def assert_same(make, settings, replayed, **data):
+    found, is_replaying = history(make, settings, True, **data)
+    torch.testing.assert_close(found, history(make, settings, False, **data)[0], rtol=0, atol=0)
+    assert is_replaying == replayed
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["relu, pool", "functional", "dropout", "residual", "lstm states", "partly frozen", "gru"],
+)
+def test_models_are_replayed_bit_for_bit(name):
+    assert_same(NETWORKS[name], {}, replayed=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"method.name": name} for name in ("fedavg", "localmix", "globalmix", "naivemix")),
+        {"method.expand": "loss", "train.augment": True},
+        {"method.layer": "0", "means.source": "own"},
+        {"train.precision": "bf16"},
+    ],
+    ids=str,
+)
+def test_methods_are_replayed_bit_for_bit(settings):
+    assert_same(CARRIED["dropout"], settings, replayed=True)
+
+
+@pytest.mark.parametrize("method", ["fedavg", "fedmix"])
+def test_text_is_replayed_bit_for_bit(method):
+    tokens = torch.randint(3, (30, 3), generator=torch.Generator().manual_seed(0))
+    shares = [share_of(part[:, :2], part[:, 2]) for part in tokens.split(15)]
+    pool = Means(torch.full((1, 2, 3), 1 / 3), torch.eye(3)[:1])
+    settings = {"model.name": "lstm", "method.name": method}
+    assert_same(None, settings, True, schema=schema_of((2,), 3, "text"), pool=pool, shares=shares)
+
+
+def counting():
+    def forward(m, x):
+        m.calls += m.training
+        return x * (m.calls > 20)
+
+    return applying(forward, calls=0)
+
+
+def counting_elsewhere():
+    calls = itertools.count()
+    return applying(lambda m, x: x * (1 + next(calls) / 100))
+
+
+# Each would pass a comparison of a few steps, or all but would.
+UNREPEATABLE = {
+    "branch on a value": lambda: applying(lambda m, x: x if x.sum() < 1e9 else -x),
+    "list": lambda: applying(lambda m, x: x if x.sum().tolist() < 1e9 else -x),
+    "numpy": lambda: applying(lambda m, x: x if x.detach().numpy().sum() < 1e9 else -x),
+    "mask": lambda: applying(lambda m, x: x * x[x < 1e9].mean()),
+    "python's draws": lambda: applying(lambda m, x: x if random.random() < 2 else -x),
+    "numpy's draws": lambda: applying(lambda m, x: x if np.random.rand() < 2 else -x),
+    "own draws": lambda: applying(
+        lambda m, x: x if m.rng.random() < 2 else -x, rng=np.random.default_rng(0)
+    ),
+    "hook": DIFFERENTIATED["hooked"],
+}
+
+
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_a_model_whose_python_may_vary_is_always_run(name):
+    assert_same(UNREPEATABLE[name], {"method.name": "fedavg"}, replayed=False)
+
+
+@pytest.mark.parametrize("make", [counting, counting_elsewhere])
+def test_a_model_that_counts_its_calls_is_always_run(make):
+    assert not history(make, {"method.name": "fedavg"}, True)[1]
+
+
+def with_stale_inputs(monkeypatch):
+    monkeypatch.setattr(replayer._Recording, "__call__", lambda self, *inputs: self.run())
+
+
+def with_frozen_draws(monkeypatch):
+    function = Tape.function
+
+    def frozen(tape):
+        run, draws = function(tape), torch.get_rng_state()
+        return lambda: torch.set_rng_state(draws) or run()
+
+    monkeypatch.setattr(Tape, "function", frozen)
+
+
+def failing_midway(monkeypatch):
+    function = Tape.function
+    monkeypatch.setattr(Tape, "function", lambda tape: lambda: function(tape)().view(2))
+
+
+@pytest.mark.parametrize("spoil", [with_stale_inputs, with_frozen_draws, failing_midway])
+def test_a_faulty_recording_is_refused_and_leaves_no_trace(spoil, monkeypatch):
+    spoil(monkeypatch)
+    assert_same(lambda: around(nn.BatchNorm2d(4), nn.Dropout(0.3)), {}, replayed=False)
+
+
+def test_a_failed_attempt_does_not_change_a_later_client():
+    def make():
+        return around(nn.Dropout(0.3), Custom(lambda m, x: x if torch.rand(1) < 0.5 else x.tanh()))
+
+    experiment = from_keys(EVERYTHING)
+    fresh, used = (
+        Trainer(experiment, IMAGES, build_model(experiment, IMAGES, lambda *_: make()), CPU)
+        for _ in range(2)
+    )
+    share = random_share(60, (2, 6, 6), 3)
+    train(used, share, POOL, client="b")
+    torch.testing.assert_close(train(used, share, POOL), train(fresh, share, POOL), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("expand", ["logits", "loss"])
+@pytest.mark.parametrize("name", ["lenet5", "lstm"])
+def test_a_step_on_another_device_needs_nothing_from_the_host(name, expand):
+    """The meta device stands in for a GPU: it holds no values for the host to read."""
+    is_text, meta = name == "lstm", torch.device("meta")
+    schema = schema_of((2,), 3, "text") if is_text else IMAGES
+    experiment = from_keys(EVERYTHING | {"model.name": name})
+    cut = cut_for(experiment, schema, build_model(experiment, schema).to(meta))
+    steps = Steps(experiment, cut, "fp32", replay=False)
+    steps.start(1, Mixing(None, cut.encode_means, EXPANSIONS[expand]))
+    with meta:
+        x = torch.zeros(4, *schema.input_shape, dtype=torch.long if is_text else None)
+        foreign = torch.zeros(1, 2, 3) if is_text else x[:1]
+        targets = Targets(*torch.zeros(3, 4, 3), torch.zeros(3))
+    tape = Tape(lambda: steps.mixed(x, foreign, targets), meta)
+    assert tape.obstacle is None
+    assert Tape(lambda: x + torch.ones(()), meta).obstacle.endswith("a tensor on cpu")
+
+
+@pytest.fixture
+def cuda_calls(monkeypatch):
+    """Stands in for the few calls that capturing makes to CUDA, and lists them."""
+    calls = []
+
+    @contextmanager
+    def graph(_graph, stream, **_):
+        calls.append("begin")
+        yield
+        calls.append("end")
+
+    def stream(name):
+        return SimpleNamespace(wait_stream=lambda other: calls.append(f"{name} waits"))
+
+    fakes = {
+        "Stream": lambda device: stream("side"),
+        "current_stream": lambda device: stream("main"),
+        "CUDAGraph": lambda: SimpleNamespace(replay=lambda: calls.append("replay")),
+        "graph": graph,
+        "device": nullcontext,
+        "stream": nullcontext,
+        "get_sync_debug_mode": lambda: "usual",
+        "set_sync_debug_mode": calls.append,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    return calls
+
+
+def test_a_capture_follows_a_warm_up_and_its_losses_do_not_overwrite_each_other(cuda_calls):
+    loss = torch.zeros(())
+    replay = cuda_graph.capture(lambda: cuda_calls.append("step") or loss, CPU)
+    first = replay()
+    loss.add_(1)
+    assert (first, replay()) == (0, 1)
+    assert ", ".join(cuda_calls) == (
+        "side waits, step, error, step, step, usual, begin, step, end, main waits, replay, replay"
+    )
+
+
+def test_a_failed_capture_is_followed_by_one_that_ends(cuda_calls):
+    def step():
+        if "begin" in cuda_calls:
+            raise RuntimeError("not permitted when stream is capturing")
+
+    with pytest.raises(RuntimeError, match="not permitted"):
+        cuda_graph.capture(step, CPU)
+    assert cuda_calls[-4:] == ["begin", "begin", "end", "main waits"]
+
+
+def test_only_a_clients_own_rows_are_kept_on_the_device_and_only_while_they_fit():
+    windows = torch.arange(100, dtype=torch.uint8).unfold(0, 4, 1)
+    records = Records(windows, torch.arange(len(windows)))
+    first, second, third = (Share(records, torch.tensor([at + 7, at, 90])) for at in range(3))
+    resident = Resident(CPU, room=20)
+    kept = resident.share("a", first)
+    assert kept.records.x.untyped_storage().nbytes() == 12
+    assert resident.share("a", first) is kept
+    assert resident.share("b", second) is second
+    replaced = resident.share("a", third)
+    assert replaced is not third
+    for copy, share in ((kept, first), (replaced, third)):
+        torch.testing.assert_close(vars(copy.take(slice(None))), vars(share.take(slice(None))))
