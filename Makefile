@@ -6,7 +6,7 @@ protoc = PATH=.venv-stubs/bin:$$PATH python -m grpc_tools.protoc -Ifedmix_common
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/fedmix.proto
 
-.PHONY: run test lint stubs check-stubs
+.PHONY: run test lint docs bench stubs check-stubs
 
 run: .venv/.installed
 	$(BIN)/fedmix run $(ARGS)
@@ -19,6 +19,12 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed
+	$(BIN)/python scripts/configuration_page.py > docs/configuration.md
+
+bench: .venv-flower/.installed
+	$(BIN)/python benchmarks/compare.py --flower .venv-flower/bin/python $(ARGS)
 
 stubs: .venv-stubs/.installed
 	$(call protoc,common)
@@ -41,4 +47,11 @@ check-stubs: .venv-stubs/.installed
 .venv-stubs/.installed: Makefile
 	$(PYTHON) -m venv .venv-stubs
 	.venv-stubs/bin/pip install --quiet $(GENERATOR)
+	touch $@
+
+# Flower pins its own libraries, and borrows our torch so that both sides compute alike.
+.venv-flower/.installed: .venv/.installed
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install --quiet 'flwr[simulation]==1.42.0'
+	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo .venv-flower/lib/python*/site-packages)/torch.pth
 	touch $@

@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 
 from fedmix import Experiment, load_experiment
@@ -76,3 +78,9 @@ def test_paths_in_a_file_are_relative_to_that_file(tmp_path):
 def test_an_unknown_preset_suggests_one():
     with pytest.raises(InputError, match="Did you mean cifar10"):
         load_experiment("cifar-10")
+
+
+def test_the_configuration_page_matches_the_schema(pytestconfig, capsys):
+    runpy.run_path(pytestconfig.rootpath / "scripts" / "configuration_page.py")
+    page = (pytestconfig.rootpath / "docs" / "configuration.md").read_text()
+    assert page == capsys.readouterr().out, "run `make docs`"

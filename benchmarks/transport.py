@@ -1,0 +1,129 @@
+"""Times fedmix's rounds with no training: the real coordinator and workers, with an echo trainer.
+
+One process for the coordinator and one for each worker, on loopback. Prints one JSON line. A round
+is the time between two aggregations. Sizes are in 10^6 bytes.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from measure import cpu_seconds, memory_mb
+
+VGG = [(32, 3, 3, 3), (64, 32, 3, 3), (128, 64, 3, 3), (128, 128, 3, 3), (256, 128, 3, 3)]
+VGG += [(256, 256, 3, 3), (512, 4096), (512, 512), (10, 512)]
+
+
+class Ballast(nn.Module):
+    """18 tensors in the VGG's proportions, as in flower/rounds.py."""
+
+    def __init__(self, megabytes):
+        super().__init__()
+        sizes = [size for shape in VGG for size in (math.prod(shape), shape[0])]
+        scale = megabytes * 1e6 / 4 / sum(sizes)
+        self.parts = nn.ParameterList(torch.randn(max(2, round(n * scale))) for n in sizes)
+
+    def forward(self, x):
+        return x.flatten(1)[:, :10] * self.parts[0][0]
+
+
+def work(options):
+    from fedmix.cli import main
+    from fedmix_client import workbench
+    from fedmix_client.training.trainer import Trained
+
+    class Echo:
+        precision = "fp32"
+
+        def __init__(self, *_):
+            pass
+
+        def load(self, state):
+            self.state = state
+
+        def train(self, *_):
+            return Trained(self.state, 0.0)
+
+    workbench.Trainer = Echo
+    workbench.resolve_factory = lambda _: lambda *_: Ballast(options.megabytes)
+    sys.argv = [
+        "fedmix",
+        "client",
+        "--supervised",
+        "--model=ballast:make",
+        "--invite",
+        options.work,
+    ]
+    main()
+
+
+def coordinate(options, root):
+    from fedmix import load_experiment, running
+    from fedmix_server.recorder import Recorder
+
+    ends, busy, workers = [], [], []
+    record = Recorder.record
+
+    def timed_record(recorder, state, metrics):
+        assert metrics.clients == options.clients and len(metrics.workers) == options.workers
+        ends.append(time.perf_counter())
+        busy.append([cpu_seconds(os.getpid()), sum(cpu_seconds(each.pid) for each in workers)])
+        if options.record:
+            record(recorder, state, metrics)
+
+    async def start_workers(secrets, address):
+        words = [sys.executable, *sys.argv, "--work", secrets.common_invite]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        for _ in range(options.workers):
+            workers.append(subprocess.Popen(words, stdin=subprocess.PIPE, env=environment))
+
+    Recorder.record = timed_record
+    settings = {"rounds": options.rounds, "clients_per_round": options.clients}
+    settings |= {"partition": {"kind": "iid", "clients": options.clients, "records_per_client": 10}}
+    settings |= {"method.name": "fedavg", "model.name": "custom"}
+    experiment = load_experiment("demo", settings | {"aggregate.compress": options.compress})
+    plan = running.plan_server(
+        experiment, root / "run", root / "keys", lambda *_: Ballast(options.megabytes)
+    )
+    settle = 3 + options.workers
+    try:
+        running.run_server(replace(plan, settle=settle, companion=start_workers, on_end=id))
+    finally:
+        for worker in workers:
+            worker.communicate()
+    rounds = len(ends) - 1
+    return {
+        "seconds_per_round": statistics.median(b - a for a, b in pairwise(ends)),
+        "server_peak_rss_mb": round(memory_mb(os.getpid(), "VmHWM")),
+        "server_cpu_per_round": round((busy[-1][0] - busy[0][0]) / rounds, 4),
+        "workers_cpu_per_round": round((busy[-1][1] - busy[0][1]) / rounds, 4),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--clients", type=int, default=15)
+    parser.add_argument("--workers", type=int, help="default: one a client")
+    parser.add_argument("--megabytes", type=float, default=14)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--compress", choices=["bf16", "int8"])
+    parser.add_argument("--record", action="store_true", help="evaluate and checkpoint each round")
+    parser.add_argument("--work", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    options.workers = options.workers or options.clients
+    if options.work:
+        work(options)
+    with tempfile.TemporaryDirectory() as root:
+        print(json.dumps(coordinate(options, Path(root))))
