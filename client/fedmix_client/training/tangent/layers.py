@@ -21,11 +21,9 @@ def _weighted(
     if value.dim() < weight.dim():
         raise NoRule("a layer without a batch")
     weight = ready(weight)
-    if weight.numel() < max(_LARGE_WEIGHT, value.numel()):
-        return Dual(
-            func(value, weight, bias, *args, **kwargs), func(tangent, weight, None, *args, **kwargs)
-        )
-    # A second pass over these weights would cost more than joining the two inputs.
+    if func is F.linear and weight.numel() < _LARGE_WEIGHT:
+        return Dual(func(value, weight, bias), func(tangent, weight))
+    # A second call, with its pass over the weights, would cost more than joining the two inputs.
     both = func(torch.cat([value, tangent]), weight, None, *args, **kwargs)
     value, tangent = both.split_with_sizes([len(value), len(tangent)])
     if bias is not None:
