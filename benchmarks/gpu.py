@@ -20,14 +20,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from step import seconds_a_step, wall_clock
 from torch import Tensor
-from workloads import BATCH, CASES, LAM, Workload, textbook_turn, trainer_turn
 
 from fedmix_client.training.losses import Expand, fedmix_loss
 from fedmix_client.training.trainer import Trainer
 from fedmix_common.devices import open_device
 from fedmix_common.errors import InputError
+from step import seconds_a_step, wall_clock
+from workloads import BATCH, CASES, LAM, Workload, textbook_turn, trainer_turn
 
 FORMS: tuple[Expand, ...] = ("logits", "loss")
 Check = tuple[str, float, float]  # what is measured, its value, and the most that passes

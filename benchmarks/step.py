@@ -20,10 +20,10 @@ from itertools import accumulate
 from pathlib import Path
 
 import torch
-from workloads import BATCH, CASES, Turn, Workload, own_loop_turn, textbook_turn, trainer_turn
 
 from fedmix_client.training.allocator import keep_freed_memory
 from fedmix_client.training.losses import fedmix_loss
+from workloads import BATCH, CASES, Turn, Workload, own_loop_turn, textbook_turn, trainer_turn
 
 OTHER_METHODS = ("fedavg", "fedprox", "localmix", "naivemix", "globalmix")
 WITH_EVERY_METHOD = ("vgg", "lenet5")

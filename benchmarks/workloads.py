@@ -7,7 +7,6 @@ from math import prod
 from typing import Any
 
 import torch
-from textbook import textbook_loss, usual_order
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,6 +17,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.loading import from_keys
 from fedmix_common.models import ModelFactory, build_model
+from textbook import textbook_loss, usual_order
 
 BATCH, LAM = 10, 0.05
 
