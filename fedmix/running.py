@@ -124,6 +124,8 @@ def serve(
     identity = read_identity(Path(certificates)) if certificates else None
     kept_in = secrets_folder(folder, Path(secrets) if secrets else None)
 
+    Secrets(kept_in).mark_finished(False)  # now, since loading the data takes a while
+
     async def announce(keys: Secrets, address: Address) -> None:
         remember(folder, keys.folder)
         log.info("Listening for workers at %s. %s", address, _how_to_join(resolved, keys))

@@ -13,13 +13,13 @@ from fedmix_client.training.trainer import Trained, Trainer
 from fedmix_common.cores import available_cores
 from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
-from fedmix_common.devices import describe_device, open_device
+from fedmix_common.devices import describe_device, open_device, use_threads
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.models import build_model, resolve_factory
 from fedmix_common.tensors.bundle import Bundle, MalformedError, layout_difference
 from fedmix_common.tensors.changes import changes_from
-from fedmix_common.tensors.codec import layout_of, pack, unpack
+from fedmix_common.tensors.codec import layout_of, pack, parameter_names, unpack
 from fedmix_common.tensors.compression import compress
 from fedmix_common.tensors.grid import GridSum
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -39,7 +39,7 @@ class Workbench:
     def __init__(self, plan: WorkerPlan, slot: int) -> None:
         self._plan = plan
         self._cores = available_cores()
-        torch.set_num_threads(min(plan.threads or 1, self._cores))
+        use_threads(min(plan.threads or 1, self._cores))
         if plan.owns_process:
             keep_freed_memory()
         self._device = open_device(plan.device, slot, hide_others=plan.owns_process)
@@ -73,6 +73,7 @@ class Workbench:
             )
             model = build_model(experiment, self._holdings.schema, self._factory)
             self._layout = layout_of(model.state_dict())
+            self._parameters = parameter_names(model)
             self._trainer = Trainer(experiment, self._holdings.schema, model, self._device)
             self._made_from = experiment, schema
         ready = pb.Ready(device=str(self._device), platform=self._platform())
@@ -130,15 +131,14 @@ class Workbench:
             trained, records = train(task.clients[0])
             update = pack(trained.state)
             if kind := self._experiment.aggregate.compress:
-                update = compress(changes_from(model, update), kind)
+                update = compress(model, changes_from(model, update), self._parameters, kind)
             return pb.Result(records=records, loss=trained.loss), update
         total, losses = GridSum(model, self._experiment.clients_per_round), []
         for trained, records in map(train, task.clients):
             total.add(changes_from(model, pack(trained.state)), records)
             losses.append(trained.loss * records)
-        return pb.Result(
-            records=total.records, loss=math.fsum(losses) / total.records
-        ), total.bundle
+        loss = math.fsum(losses) / total.records
+        return pb.Result(records=total.records, loss=loss), total.bundle
 
     def _evaluate(self) -> Answer:
         score = self._trainer.evaluate(self._holdings.held_out())

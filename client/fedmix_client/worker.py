@@ -23,7 +23,7 @@ log = logging.getLogger("fedmix")
 
 _REDIAL_SECONDS = 0.5
 _FRESH_MARK_SECONDS = 120.0  # an older mark is of a run that is about to be extended
-_MARK_GRACE_SECONDS = 10.0  # for a coordinator that is starting to take the mark away
+_MARK_GRACE_SECONDS = 15.0  # for a coordinator that is starting to take the mark away
 
 
 async def work(plan: WorkerPlan) -> None:

@@ -47,3 +47,9 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))
     return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
+
+
+def use_threads(count: int) -> None:
+    """Set how many threads torch uses for work that the calling thread starts."""
+    torch.get_num_threads()  # on first use a thread takes the count last set by any other
+    torch.set_num_threads(count)

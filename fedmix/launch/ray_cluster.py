@@ -55,7 +55,7 @@ def demand_for(device: str, cores: int, nodes: list[dict[str, float]]) -> Demand
 def connected(address: str) -> Iterator[list[dict[str, float]]]:
     """Yields the resources of each live node. A connection that the caller made is kept."""
     if not find_spec("ray"):
-        raise InputError("--ray needs Ray. Install it with: pip install 'fedmix[ray]'")
+        raise InputError("--ray needs Ray. Install it with: pip install ray")
     import ray
 
     is_ours = not ray.is_initialized()

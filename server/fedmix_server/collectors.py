@@ -1,6 +1,8 @@
 """Check what workers send back, and keep it only if all of it is sound."""
 
 import math
+from collections.abc import Collection
+from statistics import median_low
 from typing import Protocol
 
 from fedmix_common import limits
@@ -23,6 +25,7 @@ from fedmix_common.tensors.grid import GridSum, sum_layout
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.aggregation.rules import clipped, make_rule
 from fedmix_server.rounds.crew import Attempt
+from fedmix_server.rounds.stage import Stage
 
 _LARGEST_LOSS = 1e30  # leaves room to add losses up
 
@@ -36,12 +39,19 @@ class Collector(Protocol):
 
 
 class UpdateCollector:
-    def __init__(self, experiment: Experiment, base: Bundle) -> None:
+    def __init__(
+        self, experiment: Experiment, base: Bundle, parameters: Collection[str], stage: Stage
+    ) -> None:
         self.rule = make_rule(experiment, base)
         self._base = base
         self._clip = experiment.aggregate.clip
         self._compress = experiment.aggregate.compress
-        self._layout = compressed_layout(base, self._compress) if self._compress else base.layout
+        self._layout = base.layout
+        if self._compress:
+            self._layout = compressed_layout(base, parameters, self._compress)
+        # Clipping would be no defence if a site could outweigh the rest by claiming many records.
+        is_capped = self._clip and experiment.is_sites_run and stage.records
+        self._most_weight = 10 * median_low(stage.records.values()) if is_capped else math.inf
         self._losses: list[tuple[float, int]] = []
 
     def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
@@ -56,7 +66,8 @@ class UpdateCollector:
             self.rule.merge(bundle, attempt.records, len(attempt.clients))
         else:
             changes = (expand if self._compress else changes_from)(self._base, bundle)
-            self.rule.add(clipped(changes, self._clip) if self._clip else changes, attempt.records)
+            weight = int(min(attempt.records, self._most_weight))
+            self.rule.add(clipped(changes, self._clip) if self._clip else changes, weight)
         self._losses.append((result.loss, attempt.records))
 
     @property

@@ -13,7 +13,7 @@ from fedmix_common.errors import ConflictError, DivergedError, InputError
 from fedmix_common.evaluation import pooled
 from fedmix_common.models import ModelFactory, build_model, mean_shape
 from fedmix_common.tensors.bundle import Bundle, layout_difference, size_of
-from fedmix_common.tensors.codec import pack
+from fedmix_common.tensors.codec import pack, parameter_names
 from fedmix_server.aggregation.state import GlobalState, advance
 from fedmix_server.collectors import ScoreCollector, UpdateCollector
 from fedmix_server.exchange import Exchange
@@ -49,7 +49,7 @@ class Coordinator:
         model = await compute(build_model, experiment, schema, factory)
         state = await compute(self._starting_state, model)
         folder.update(data_schema=schema)
-        parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        parameters = parameter_names(model)
         shape = await compute(mean_shape, experiment, schema, model)
         exchange = Exchange(self._population, shape, len(schema.classes))
         recorder = Recorder(experiment, folder, model.to(device), schema, test, on_round)
@@ -69,7 +69,7 @@ class Coordinator:
         await compute(folder.save_model, state)
 
     async def _round(
-        self, state: GlobalState, exchange: Exchange, parameters: list[str]
+        self, state: GlobalState, exchange: Exchange, parameters: set[str]
     ) -> tuple[GlobalState, RoundMetrics]:
         experiment, population, federation = self._experiment, self._population, self._federation
         started, number = time.perf_counter(), state.round + 1
@@ -79,7 +79,7 @@ class Coordinator:
         pool = await exchange.pool_for(number, cohort, model)
 
         stage = population.stage("train", number, cohort)
-        updates = UpdateCollector(experiment, state.weights)
+        updates = UpdateCollector(experiment, state.weights, parameters, stage)
         await federation.gather(stage, updates, [model, *pool])
         state = await federation.compute(
             lambda: advance(state, updates.rule.result(), parameters, experiment.aggregate)

@@ -1,5 +1,6 @@
 """The exchange of means (MAFL): collect them from clients and keep the pool that is sent out."""
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -15,6 +16,10 @@ from fedmix_server.collectors import MeansCollector, means_layout
 from fedmix_server.members import Shipment
 from fedmix_server.population.base import Population
 
+log = logging.getLogger("fedmix")
+
+_MOST_DEVIATIONS = 20.0  # inputs are standardised
+
 
 class Exchange:
     def __init__(self, population: Population, shape: tuple[int, ...], classes: int) -> None:
@@ -25,6 +30,7 @@ class Exchange:
         self._parts: dict[tuple[str, ...], Means] = {}
         self._bundle: Bundle | None = None
         self._shipments: list[Shipment] = []
+        self._has_warned = False
 
     async def pool_for(
         self, round_number: int, cohort: Sequence[str], model: Shipment
@@ -35,7 +41,7 @@ class Exchange:
         if self._experiment.method.layer:  # hidden states change with the weights
             self._parts = {}
             await self._collect(round_number, cohort, [model])
-        elif due := self._population.means_due():
+        elif (due := self._population.means_due()) or self._of_revoked_sites():
             await self._collect(round_number, due, [])
         return self._shipments
 
@@ -52,15 +58,30 @@ class Exchange:
         stage = self._population.stage("means", round_number, clients)
         await federation.gather(stage, collector, shipments)
         self._parts |= collector.parts
+        for owners in self._of_revoked_sites():
+            del self._parts[owners]
+        if not self._parts and not self._has_warned:
+            log.warning(
+                "No client has shared a mean, so training is plain FedAvg. Each has fewer records "
+                "than means.cutoff or than its own floor, or its means were rejected."
+            )
+            self._has_warned = True
         await federation.compute(self._rebuild)
         if not experiment.is_sites_run:
             self._parts, self._bundle = {}, None  # no client comes late, so free the copies
+
+    def _of_revoked_sites(self) -> list[tuple[str, ...]]:
+        return [(site,) for site in self._population.federation.revoked if (site,) in self._parts]
 
     def _rebuild(self) -> None:
         bundle = Bundle.empty(())
         if self._parts:
             experiment = self._experiment
             pool = make_pool(list(self._parts.values()), experiment.seed, experiment.means.fold)
+            if experiment.is_sites_run and not experiment.method.layer:
+                # Every site trains on every mean, so one far outside the data would harm them all.
+                reach = _MOST_DEVIATIONS + 6 * experiment.means.noise
+                pool.x.clamp_(-reach, reach)
             bundle = pack({"x": pool.x, "y": pool.y})
         if not (self._bundle and np.array_equal(self._bundle.buffer, bundle.buffer)):
             self._bundle, self._shipments = bundle, [Shipment("pool", bundle)]

@@ -44,6 +44,7 @@ class Federation:
         self.members = members
         self.crew = Crew(time.monotonic)
         self.farewell: pb.CoordinatorMessage | None = None  # set once the run is over
+        self.revoked: set[str] = set()  # sites whose invites have ended
         self._run_id = run_id
         self._executor = executor
         self._stage: Stage | None = None
@@ -67,6 +68,7 @@ class Federation:
     def join(self, name: str, hello: pb.Hello, token_digest: str) -> Member:
         if older := self.members.present.get(name):
             self.dismiss(older, ConflictError(f"A newer connection has taken the name {name!r}."))
+        self.revoked.discard(name)
         self.crew.join(name)
         self.notify()
         return self.members.add(name, hello, token_digest)
@@ -207,6 +209,7 @@ class Federation:
             self._next_audit = self.crew.clock() + _TICK
             for member in self.members.revoked():
                 log.warning("%s is dismissed: its invite has ended.", member.name)
+                self.revoked.add(member.name)
                 self.dismiss(member, RefusedError("This invite has ended. Ask for a new one."))
 
     def _task_id(self, attempt: Attempt) -> pb.TaskId:

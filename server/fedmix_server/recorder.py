@@ -1,6 +1,7 @@
 """Evaluates and stores each round. It runs on its own thread, while the next round trains."""
 
 from collections.abc import Callable
+from statistics import median_high
 
 from torch import nn
 
@@ -41,14 +42,14 @@ class Recorder:
             guessing = int(test.records.y[test.rows].bincount().max()) / len(test)
         self._watch = CollapseWatch(experiment, guessing)
         for metrics in folder.metrics:
-            self._watch.observe(metrics.round, metrics.accuracy)
+            self._observe(metrics)
 
     def record(self, state: GlobalState, metrics: RoundMetrics) -> None:
         if self._test and is_evaluated(self._experiment, state.round):
             self._evaluate(state, self._test, metrics)
         # Metrics first: a line with no checkpoint is dropped on resume, but the reverse is a gap.
         self._folder.metrics.append(metrics)
-        self._watch.observe(state.round, metrics.accuracy)
+        self._observe(metrics)
         self._on_round(metrics)
         self._watch.check()
         self._folder.checkpoints.save(state)
@@ -57,9 +58,15 @@ class Recorder:
         )
 
     def keep_last_good(self) -> None:
-        """After a divergence, drop the checkpoints in which the model had already fallen."""
-        if self._watch.is_falling:
-            self._folder.checkpoints.keep_only({self._watch.last_good_round})
+        """After a divergence, drop the checkpoints that came after the last good evaluation."""
+        if self._watch.last_good_round in self._folder.checkpoints.rounds():
+            self._folder.checkpoints.keep_only(range(self._watch.last_good_round + 1))
+
+    def _observe(self, metrics: RoundMetrics) -> None:
+        accuracy = metrics.accuracy
+        if metrics.sites and not self._test:  # so that no one site's word can stop the run
+            accuracy = median_high(score.accuracy for score in metrics.sites.values())
+        self._watch.observe(metrics.round, accuracy)
 
     def _evaluate(self, state: GlobalState, test: Share, metrics: RoundMetrics) -> None:
         self._model.load_state_dict(unpack(state.delivered))

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fedmix_common.data.records import Benchmark
-from fedmix_common.devices import open_device
+from fedmix_common.devices import open_device, use_threads
 from fedmix_common.errors import DivergedError, FedmixError, StorageError
 from fedmix_common.experiment import Experiment
 from fedmix_common.models import ModelFactory
@@ -33,7 +31,7 @@ from fedmix_server.trust.secrets import Secrets
 
 log = logging.getLogger("fedmix")
 
-_RELEASE_SECONDS = 6.0
+_RELEASE_SECONDS = 60.0  # a site on a slow link may still be taking the last model
 _MOST_PLATFORMS = 100
 
 
@@ -65,7 +63,8 @@ async def serve(plan: ServerPlan) -> None:
         identity = plan.identity or secrets.own_identity()
         secrets.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         stack.enter_context(exclusive(secrets.private))
-        computing, recording = (stack.enter_context(_thread(plan.threads)) for _ in range(2))
+        computing = stack.enter_context(_thread(1))  # the initial weights can depend on the count
+        recording = stack.enter_context(_thread(plan.threads))
         info = folder.info()
         federation = Federation(info.id, Members(secrets, experiment.is_sites_run), computing)
         population: Population = (
@@ -88,8 +87,8 @@ async def serve(plan: ServerPlan) -> None:
                 except FedmixError as error:
                     await _end_in_failure(plan, folder, federation, error)
                     raise
-                folder.update(state="finished", error=None)
                 await federation.compute(plan.on_end, folder)
+                folder.update(state="finished")
                 secrets.mark_finished(True)
                 federation.say_farewell(None)
             await _release(federation, lambda: servicer.last_arrival + plan.settle)
@@ -140,7 +139,7 @@ async def _release(federation: Federation, not_before: Callable[[], float]) -> N
 
 
 def _thread(torch_threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch_threads,))
+    return ThreadPoolExecutor(1, initializer=use_threads, initargs=(torch_threads,))
 
 
 def _platform_keeper(folder: RunFolder, experiment: Experiment) -> Callable[[str], None]:

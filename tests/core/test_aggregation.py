@@ -127,14 +127,15 @@ def test_the_moving_average_forgets_the_initial_weights():
     ("kind", "share", "error"), [("bf16", 0.51, 2**-8), ("int8", 0.27, 1 / 250)]
 )
 def test_compressed_updates_are_small_and_close(kind, share, error):
-    base = pack({"w": torch.full((10_000,), 100.0), "steps": torch.tensor(5)})
-    step = torch.linspace(-1, 1, 10_000)
-    small = compress(changes_from(base, pack({"w": 100 + step, "steps": torch.tensor(1006)})), kind)
-    assert small.layout == compressed_layout(base, kind)
+    step, variance = torch.linspace(-1, 1, 10_000), torch.tensor([0.3])
+    base = pack({"w": torch.full((10_000,), 100.0), "steps": torch.tensor(5), "var": variance})
+    update = pack({"w": 100 + step, "steps": torch.tensor(1006), "var": variance / 3000})
+    small = compress(base, changes_from(base, update), {"w"}, kind)
+    assert small.layout == compressed_layout(base, {"w"}, kind)
     assert len(small.buffer) < share * len(base.buffer)
-    steps, weights = expand(base, small)
-    assert steps.values.tolist() == [1001]
-    assert (weights.values - step).abs().max() < error
+    steps, floats = expand(base, small)
+    assert steps.values.tolist() == [1001] and floats.values[0] == variance / 3000 - variance
+    assert (floats.values[1:] - step).abs().max() < error
 
 
 def test_the_pool_is_shuffled_the_same_way_whatever_the_order():

@@ -38,6 +38,7 @@ def test_a_preset_survives_toml_and_the_wire(preset, tmp_path):
         (["partition.alpha=0.1"], "only when partition.kind is dirichlet"),
         (["method.name=fedavg", "method.lam=0.3"], "method.lam applies only"),
         (["data.source=sites", "method.name=globalmix"], "other clients' records"),
+        (["data.source=sites", "aggregate.rule=median", "sites.quorum=2"], "at least 3 updates"),
         (["means.epsilon=1", "means.grouping=class"], "do not depend on the data"),
     ],
 )

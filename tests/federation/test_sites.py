@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
 from fedmix_common.errors import InputError, RefusedError, WorkerError
 from fedmix_common.wire.address import Address
+from fedmix_common.wire.invite import Invite
 from support.federation import eventually, linear, small
 from support.puppet import PuppetWorker
 from support.sites import sites_experiment, three_sites, write_site
@@ -149,3 +151,56 @@ def test_a_worker_of_the_wrong_kind_is_told_so(lab, data):
         lab.serve(sites_experiment()).worker().result()
     with pytest.raises(InputError, match="benchmark run"):
         lab.serve(small(), "other").worker(data=data["west"]).result()
+
+
+def test_the_one_site_that_differs_is_sent_away_and_may_come_back(lab, data):
+    np.savez(lab.root / "odd.npz", x=np.random.default_rng(0).random((50, 9)), y=np.arange(50) % 2)
+    server = lab.serve(sites_experiment())
+    odd, mended = server.worker(name="west", data=lab.root / "odd.npz"), data.pop("west")
+    join_all(server, data)
+    with pytest.raises(InputError, match=r"different kinds of data.*\(9,\) at 'west'"):
+        odd.result()
+    server.worker(name="west", data=mended)
+    assert [each.clients for each in server.finished().metrics] == [3, 3, 3]
+
+
+def test_with_clipping_a_claim_of_many_records_buys_little(lab):
+    experiment = sites_experiment({"rounds": 1, "method.name": "fedavg", "aggregate.clip": 100.0})
+    server = lab.serve(experiment)
+    sites = scripted_sites(lab, server, {"a": 100, "b": 100, "liar": 10**8})
+    for name, (site, records) in sites.items():
+        task, base = site.next("task"), site.held["model"]
+        moved = base | {"head.bias": base["head.bias"] + (name == "liar")}
+        site.answer(task, moved, records=records)
+    for site, _ in sites.values():
+        site.answer(site.next("task"), {})
+        site.close()
+    moved = server.finished().weights()["head.bias"] - base["head.bias"]
+    assert moved.tolist() == pytest.approx([1000 / 1200] * 2)
+
+
+def test_a_wild_mean_is_tamed_and_leaves_with_its_revoked_site(lab):
+    server = lab.serve(
+        sites_experiment({"partition.clients": 2, "sites.quorum": 1, "evaluate_every": 9})
+    )
+    (honest, _), (wild, _) = scripted_sites(lab, server, {"honest": 100, "wild": 100}).values()
+    for site, value in ((honest, 1.0), (wild, 1e5)):
+        site.answer(site.next("task"), {"x": torch.full((1, 4), value), "y": torch.ones(1, 2) / 2})
+    task = honest.next("task")
+    assert sorted(honest.held["pool"]["x"][:, 0].tolist()) == [1, 20]
+    server.secrets.revoke("wild")
+    wild.next("finish")
+    honest.answer(task, honest.held["model"], records=100)
+    honest.next("task")
+    assert honest.held["pool"]["x"][:, 0].tolist() == [1]
+
+
+def scripted_sites(lab, server, records):
+    invites = {name: Invite.read(server.secrets.issue(name)) for name in records}
+    sites = {name: PuppetWorker(invite, site_key="k") for name, invite in invites.items()}
+    for site in sites.values():
+        site.send(description=described(lab, server.plan.experiment))
+    for name, site in sites.items():
+        site.next("schema")
+        site.ready(records=records[name])
+    return {name: (site, records[name]) for name, site in sites.items()}

@@ -95,7 +95,7 @@ def test_arrays_in_different_units_are_a_conflict():
         name: images((1, 8, 8), [(spread, spread)]).model_copy(update={"pixels": False})
         for name, spread in {"a": 64, "b": 0.25}.items()
     }
-    with pytest.raises(InputError, match=r"0\.25 at 'b' but 64 at 'a'"):
+    with pytest.raises(InputError, match="as large at 'a' as at 'b'"):
         agree(sites, experiment())
 
 

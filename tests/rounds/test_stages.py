@@ -4,10 +4,11 @@ from hypothesis import strategies as st
 
 from fedmix import load_experiment
 from fedmix_common.errors import DivergedError, WorkerError
+from fedmix_server.rounds.benchmark_stage import BenchmarkStage
 from fedmix_server.rounds.cohort import choose_cohort
 from fedmix_server.rounds.collapse import CollapseWatch
 from fedmix_server.rounds.crew import Crew
-from fedmix_server.rounds.stage import BenchmarkStage, SitesStage
+from fedmix_server.rounds.sites_stage import SitesStage
 from fedmix_server.rounds.start import EnoughSites, SettledWorkers
 
 
@@ -158,14 +159,43 @@ def test_a_newcomer_can_make_up_the_quorum():
     assert stage.obstacle() is None
 
 
-def test_failures_that_rule_out_a_quorum_end_the_stage():
-    stage = sites_stage(crew_of("a", "b", "c"))
-    good, *bad = stage.assign()
-    stage.complete(good)
-    for attempt in bad:
-        stage.fail(attempt, WorkerError("broken"))
-    with pytest.raises(WorkerError, match="quorum of 2"):
+def test_a_site_that_the_quorum_needs_tries_again_until_the_deadline():
+    crew = crew_of("a", "b", "c")
+    stage = sites_stage(crew, quorum=3)
+    *good, bad = stage.assign()
+    for attempt in good:
+        stage.complete(attempt)
+    while crew.clock.now < 60:
+        stage.fail(bad, WorkerError("no memory"))
+        assert "c will try again" in stage.obstacle() and stage.assign() == []
+        crew.clock.now += 20
+        (bad,) = stage.assign()
+    stage.fail(bad, WorkerError("no memory"))
+    with pytest.raises(WorkerError, match="quorum of 3"):
         stage.obstacle()
+
+
+def test_one_failing_site_does_not_end_the_run_while_the_others_reconnect():
+    crew = crew_of("a")
+    stage = sites_stage(crew)
+    for _ in range(3):
+        stage.fail(*stage.assign(), WorkerError("NaN"))
+        crew.clock.now += 5
+        assert "0 of a quorum of 2" in stage.obstacle()
+
+
+def test_a_stuck_site_is_replaced_and_not_awaited_in_later_rounds():
+    crew = crew_of("a", "b", "c")
+    stage = sites_stage(crew, "ab")
+    stage.complete(stage.assign()[0])
+    crew.clock.now = 60
+    stage.complete(*stage.assign())
+    assert stage.obstacle() is None and list(stage.done) == ["a", "c"]
+    later = SitesStage(crew, "train", 2, crew.ready, quorum=2, deadline=600, expected=3)
+    for attempt in later.assign():
+        later.complete(attempt)
+    crew.clock.now += 10
+    assert later.obstacle() is None
 
 
 def test_a_run_starts_once_joins_have_settled():

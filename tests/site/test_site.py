@@ -184,6 +184,29 @@ def test_a_different_release_needs_consent(table, settings, policy, reason):
     Site(table, SitePolicy(**policy, allow_new_release=True), experiment(settings))
 
 
+def test_corrected_labels_are_not_answered_with_the_old_ones(table):
+    join(table)
+    write(table, [row.replace("ill", "sick") for row in rows(150)])
+    with pytest.raises(RefusedError, match="no class 'sick'"):
+        join(table)
+    assert join(table, policy=SitePolicy(allow_new_release=True))[2].classes == ("sick", "well")
+
+
+def test_swapped_labels_are_not_answered_with_the_old_ones(tmp_path):
+    labels = np.arange(100) % 2
+    join(traceable(tmp_path / "site.npz", labels))
+    with pytest.raises(RefusedError, match="other labels now"):
+        join(traceable(tmp_path / "site.npz", 1 - labels))
+
+
+def test_a_late_site_in_other_units_is_told_so(table, tmp_path):
+    schema = join(table)[2]
+    days = [f"{365 * (20 + n)},Oslo,{['ill', 'well'][n % 2]}" for n in range(60)]
+    late = Site(write(tmp_path / "late.csv", days), SitePolicy(), experiment())
+    with pytest.raises(InputError, match=r"Column 'age' has a mean of .* units"):
+        late.prepare(schema)
+
+
 def test_consent_covers_one_release_however_often_the_coordinator_changes_its_mind(table):
     join(table)
     policy = SitePolicy(allow_new_release=True)

@@ -5,6 +5,8 @@ import logging
 from fedmix_client.site.ledger import Entry, Match
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.terms import Terms, grouping_for
+from fedmix_common.data.files.contents import Contents
+from fedmix_common.data.names import absent, listed
 from fedmix_common.errors import RefusedError
 from fedmix_common.experiment import Experiment
 
@@ -12,14 +14,22 @@ log = logging.getLogger("fedmix")
 
 
 def stands(
-    earlier: list[Match], digest: str, terms: Terms, policy: SitePolicy, experiment: Experiment
+    earlier: list[Match],
+    contents: Contents,
+    terms: Terms,
+    policy: SitePolicy,
+    experiment: Experiment,
 ) -> bool:
     """Whether the newest of the `earlier` releases is sent again, rather than replaced."""
     entry = earlier[-1].entry
-    changes = " and ".join(_changes(entry, digest, terms, experiment))
+    changes = " and ".join(_changes(entry, contents.digest, terms, experiment))
     obstacle = _obstacle(entry.terms, terms)
     if earlier[-1].overlap < 0.5:
         obstacle = "most of the records have changed"
+    elif earlier[-1].relabelled > 0.1 and not obstacle:
+        obstacle = "many records have other labels now"
+    elif (classes := _new_classes(entry, contents)) and not obstacle:
+        obstacle = f"it has no class {listed(classes)}"
     is_spent = any(match.entry.consent_id == policy.consent_id for match in earlier)
     if (obstacle or changes) and policy.allow_new_release and not is_spent:
         return False
@@ -32,6 +42,15 @@ def stands(
     if changes:
         log.warning("This site sends its earlier release, although %s changed. %s", changes, advice)
     return True
+
+
+def _new_classes(entry: Entry, contents: Contents) -> list[str]:
+    """Classes too large to have been kept back, as after renaming one."""
+    if entry.terms.budget or entry.digest == contents.digest:
+        return []
+    counts = contents.known_labels.counts()
+    large = [name for name in counts if counts[name] >= 3 * entry.terms.floor]
+    return list(absent(large, entry.description.classes))
 
 
 def _changes(entry: Entry, digest: str, terms: Terms, experiment: Experiment) -> list[str]:

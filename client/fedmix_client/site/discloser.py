@@ -61,11 +61,11 @@ class Discloser:
             for record in contents.inputs.hashes.tolist()
         )
         self._order = np.argsort(np.frombuffer(b"".join(keyed), "<u8"))
-        self._records = contents.inputs.hashes.view("<i8")[::2]
+        self._marks = _marks(contents)
         terms = self._wanted_terms(policy)
         with ledger.locked():
-            earlier = ledger.matches(self._records, path)
-            if earlier and stands(earlier, contents.digest, terms, policy, experiment):
+            earlier = ledger.matches(self._marks, path)
+            if earlier and stands(earlier, contents, terms, policy, experiment):
                 self.entry = earlier[-1].entry
                 self.rows = self._split(self.entry.terms)
             else:
@@ -205,5 +205,13 @@ class Discloser:
 
     def _save(self, entry: Entry, means: Means | None = None) -> None:
         if not self._dry:
-            ledger.write(entry, self._records, means)
+            ledger.write(entry, self._marks, means)
         self.entry = entry
+
+
+def _marks(contents: Contents) -> ledger.Marks:
+    records, labels = contents.inputs.hashes.view("<i8")[::2], contents.known_labels
+    names = (
+        hashlib.blake2s(key_of(name).encode(), digest_size=8).digest() for name in labels.names
+    )
+    return ledger.Marks(records, records ^ np.frombuffer(b"".join(names), "<i8")[labels.codes])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -47,21 +47,31 @@ class Entry(BaseModel):
 class Match:
     entry: Entry
     overlap: float  # the share of the larger set of records that the other has too
+    relabelled: float  # the share of the records in both whose label differs
+
+
+class Marks(NamedTuple):
+    """A hash of each record's input, and one of its input and label together."""
+
+    records: Array
+    labelled: Array
 
 
 def locked() -> AbstractContextManager[None]:
     return locked_state("ledger")
 
 
-def matches(records: Array, path: str | None) -> list[Match]:
+def matches(marks: Marks, path: str | None) -> list[Match]:
     """The entries about these records or this path, oldest first."""
-    found = []
+    found, records = [], marks.records
     for file in _files():
-        entry, tensors = _read(file, "records")
-        known = tensors[0].numpy()
+        entry, tensors = _read(file, *Marks._fields)
+        known, labelled = (tensor.numpy() for tensor in tensors)
         shared = np.count_nonzero(np.isin(records, known))
         if shared >= _RELATED * min(len(records), len(known)) or (path and path == entry.path):
-            found.append(Match(entry, shared / max(len(records), len(known))))
+            relabelled = shared - np.count_nonzero(np.isin(marks.labelled, labelled))
+            overlap = shared / max(len(records), len(known))
+            found.append(Match(entry, overlap, relabelled / max(1, shared)))
     return sorted(found, key=lambda match: match.entry.generation)
 
 
@@ -73,11 +83,11 @@ def reread(entry: Entry) -> tuple[Entry, Means | None]:
     return stored, Means(*_read(_file(entry), "x", "y")[1]) if stored.layout else None
 
 
-def write(entry: Entry, records: Array, means: Means | None = None) -> None:
+def write(entry: Entry, marks: Marks, means: Means | None = None) -> None:
     """Store the entry. It keeps knowing the records that it was first made from."""
     if _file(entry).exists():
-        records = np.union1d(records, _read(_file(entry), "records")[1][0].numpy())
-    tensors = {"records": torch.tensor(records)}
+        marks = Marks(*map(np.union1d, marks, _read(_file(entry), *Marks._fields)[1]))
+    tensors = {name: torch.tensor(hashes) for name, hashes in marks._asdict().items()}
     if means is not None:
         tensors |= {"x": means.x.contiguous(), "y": means.y.contiguous()}
     write_atomically(_file(entry), save(tensors, {"entry": entry.model_dump_json()}), secret=True)

@@ -128,10 +128,10 @@ def _check_units(sites: _Sites) -> None:
         (max(std for _, std in site.scales), name) for name, site in sites.items() if site.scales
     )
     if spreads and 0 < _OTHER_UNITS * spreads[0][0] < spreads[-1][0]:
-        (least, one), (most, other) = spreads[0], spreads[-1]
+        one, other = spreads[0][1], spreads[-1][1]
         raise InputError(
-            f"The images have a standard deviation of {least:g} at {one!r} but {most:g} at "
-            f"{other!r}. Scale them alike, such as from 0 to 1."
+            f"The images' standard deviation is over {_OTHER_UNITS} times as large at {other!r} "
+            f"as at {one!r}. Scale them alike, such as from 0 to 1."
         )
 
 

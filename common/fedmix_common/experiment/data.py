@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 from fedmix_common.experiment.section import Only, Section
 
 _STORED_SETS = ("cifar10", "cifar100", "femnist", "shakespeare", "mnist", "fashion-mnist")
+_BENCHMARK = Only("data.source", "digits", *_STORED_SETS, "files")
 _OWN_FILES = Only("data.source", "files", "sites")
 
 MAX_IMAGE_SIDE = 1024
@@ -55,9 +56,7 @@ class Data(Section):
     """`[lowest, highest]` of every number, or by column. A privacy budget clips to them."""
     holdout: float = Field(0.2, gt=0, lt=1)
     """The share of records held out for testing, where the data has no test set of its own."""
-    validation: Annotated[float, Only("data.source", "digits", *_STORED_SETS, "files")] = Field(
-        0.0, ge=0, lt=1
-    )
+    validation: Annotated[float, _BENCHMARK] = Field(0.0, ge=0, lt=1)
     """Above 0, this share of the training records replaces the test set. Use it to tune."""
-    test_records: int | None = Field(None, ge=1)
+    test_records: Annotated[int | None, _BENCHMARK] = Field(None, ge=1)
     """Evaluate on at most this many records, drawn by the seed."""

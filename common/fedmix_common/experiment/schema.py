@@ -45,6 +45,10 @@ class Experiment(Section):
     def shares_means(self) -> bool:
         return self.method.name in MEAN_METHODS and self.means.source == "pool"
 
+    @property
+    def _least_updates(self) -> int:
+        return 1 if self.aggregate.rule == "mean" else 3  # the median of two is their mean
+
     def value(self, key: str) -> Any:
         table, _, name = key.rpartition(".")
         return getattr(getattr(self, table) if table else self, name)
@@ -87,7 +91,7 @@ class Experiment(Section):
         clients = self.partition.clients
         self._default("clients_per_round", clients if self.is_sites_run else min(10, clients))
         if self.is_sites_run:
-            self._default("sites.quorum", self.clients_per_round // 2 + 1)
+            self._default("sites.quorum", max(self.clients_per_round // 2 + 1, self._least_updates))
         if self.data.group:
             self._default("partition.kind", "natural")
         if self.method.name == "fedprox":
@@ -108,12 +112,13 @@ class Experiment(Section):
                 f"clients_per_round ({self.clients_per_round}) is more than "
                 f"partition.clients ({self.partition.clients})"
             )
-        if self.sites.quorum > self.clients_per_round:
-            yield f"sites.quorum is more than clients_per_round ({self.clients_per_round})"
         if self.partition.min_records > (self.partition.max_records or float("inf")):
             yield "partition.min_records is more than partition.max_records"
-        if self.aggregate.rule != "mean" and self.clients_per_round < 3:
-            yield f"aggregate.rule = {self.aggregate.rule} needs at least 3 clients a round"
+        quorum = self.sites.quorum if self.is_sites_run else self.clients_per_round
+        if min(quorum, self.clients_per_round) < self._least_updates:
+            yield f"aggregate.rule = {self.aggregate.rule} needs at least 3 updates in every round"
+        elif quorum > self.clients_per_round:
+            yield f"sites.quorum is more than clients_per_round ({self.clients_per_round})"
         if self.method.name == "fedprox" and not self.method.mu:
             yield "fedprox needs method.mu above 0"
         if self.method.name == "globalmix" and self.is_sites_run:

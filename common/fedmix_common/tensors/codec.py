@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import groupby
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedmix_common.errors import InputError
 from fedmix_common.tensors.bundle import ITEM_BYTES, Bundle, Layout, Spec, arrange
@@ -19,6 +19,14 @@ def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
             raise InputError(f"The model's {name} is not a dense tensor of real numbers.")
         specs.append(Spec(name, dtype, tuple(tensor.shape)))
     return arrange(specs)
+
+
+def parameter_names(model: nn.Module) -> set[str]:
+    """The keys of the state_dict that training moves by gradients, as opposed to buffers."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {
+        name for name, tensor in named if tensor.is_floating_point()
+    } & model.state_dict().keys()
 
 
 @torch.no_grad()

@@ -1,58 +1,80 @@
-"""Smaller updates for slow links. Only the change is rounded, so errors stay small."""
+"""Smaller updates for slow links.
+
+Only the changes of parameters are rounded. Rounding a buffer's could make a variance negative.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 from typing import Literal
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from fedmix_common.errors import DivergedError
 from fedmix_common.tensors.bundle import Bundle, Layout, Spec, arrange
 from fedmix_common.tensors.changes import Change, magnitude
-from fedmix_common.tensors.codec import pack, runs, unpack
+from fedmix_common.tensors.codec import pack, unpack
 
 Compression = Literal["bf16", "int8"]
 _VALUES_A_SCALE = 256
 
 
-def compressed_layout(base: Bundle, kind: Compression) -> Layout:
+def compressed_layout(base: Bundle, parameters: Collection[str], kind: Compression) -> Layout:
     specs = []
-    for index, run in enumerate(runs(base)):
-        blocks = math.ceil(len(run) / _VALUES_A_SCALE)
-        if not run.is_floating_point():
-            specs.append(Spec(f"change.{index}", "int64", (len(run),)))
+    for spec in (spec for run in _runs(base) for spec in run):
+        name, rows = f"change/{spec.name}", math.ceil(spec.values / _VALUES_A_SCALE)
+        if spec.name not in parameters:
+            specs.append(
+                Spec(name, "float32" if "float" in spec.dtype else "int64", (spec.values,))
+            )
         elif kind == "bf16":
-            specs.append(Spec(f"change.{index}", "bfloat16", (len(run),)))
+            specs.append(Spec(name, "bfloat16", (spec.values,)))
         else:
-            specs.append(Spec(f"change.{index}", "int8", (blocks, _VALUES_A_SCALE)))
-            specs.append(Spec(f"scale.{index}", "float32", (blocks, 1)))
+            specs.append(Spec(name, "int8", (rows, _VALUES_A_SCALE)))
+            specs.append(Spec(f"scale/{spec.name}", "float32", (rows, 1)))
     return arrange(specs)
+
+
+def compress(
+    base: Bundle, changes: Sequence[Change], parameters: Collection[str], kind: Compression
+) -> Bundle:
+    parts = {}
+    for run, change in zip(_runs(base), changes, strict=True):
+        flat = change.values.float() if change.values.is_floating_point() else change.values
+        for spec, values in zip(run, flat.split([spec.values for spec in run]), strict=True):
+            if spec.name in parameters and kind == "bf16":
+                values = values.bfloat16()
+            elif spec.name in parameters:
+                values, parts[f"scale/{spec.name}"] = _quantised(values)
+            parts[f"change/{spec.name}"] = values
+    return pack(parts)
 
 
 def expand(base: Bundle, update: Bundle) -> list[Change]:
     parts, changes = unpack(update), []
-    for index, run in enumerate(runs(base)):
-        values = parts[f"change.{index}"]
-        if run.is_floating_point():
-            values = values.float()
-            if (scales := parts.get(f"scale.{index}")) is not None:
-                values = values.mul_(scales).flatten()[: len(run)]
+
+    def restored(spec: Spec) -> Tensor:
+        values = parts[f"change/{spec.name}"]
+        if (scales := parts.get(f"scale/{spec.name}")) is not None:
+            return (values * scales).flatten()[: spec.values]
+        return values.float() if values.is_floating_point() else values
+
+    for run in _runs(base):
+        values = torch.cat([restored(spec) for spec in run])
         if not math.isfinite(largest := magnitude(values)):
             raise DivergedError("it holds NaN or infinity")
         changes.append(Change(values, largest))
     return changes
 
 
-def compress(changes: Sequence[Change], kind: Compression) -> Bundle:
-    parts = {}
-    for index, values in enumerate(change.values for change in changes):
-        if values.is_floating_point() and kind == "bf16":
-            values = values.bfloat16()
-        elif values.is_floating_point():
-            padded = functional.pad(values.float(), (0, -len(values) % _VALUES_A_SCALE))
-            blocks = padded.view(-1, _VALUES_A_SCALE)
-            scales = (blocks.abs().amax(1, keepdim=True) / 127).clamp_min(1e-30)
-            parts[f"scale.{index}"], values = scales, (blocks / scales).round().to(torch.int8)
-        parts[f"change.{index}"] = values
-    return pack(parts)
+def _quantised(values: Tensor) -> tuple[Tensor, Tensor]:
+    rows = functional.pad(values, (0, -len(values) % _VALUES_A_SCALE)).view(-1, _VALUES_A_SCALE)
+    scales = (rows.abs().amax(1, keepdim=True) / 127).clamp_min(1e-30)
+    return (rows / scales).round().to(torch.int8), scales
+
+
+def _runs(base: Bundle) -> Iterator[list[Spec]]:
+    filled = (spec for spec in base.layout if spec.values)
+    return (list(run) for _, run in groupby(filled, key=lambda spec: spec.dtype))

@@ -37,6 +37,10 @@ def advance(
             carried = state.velocity.get(name, torch.zeros(())) * options.momentum
             velocity[name] = new[name] - old[name] + carried
             new[name] += carried
+    if any(spec.name.endswith("running_var") for spec in aggregated.layout):
+        for name, tensor in unpack(aggregated).items():
+            if name.endswith("running_var"):
+                tensor.clamp_(min=0)  # only a faulty site sends less, but it would make all NaN
     average = _averaged(state, aggregated, options.moving_average)
     return GlobalState(state.round + 1, aggregated, velocity, average)
 

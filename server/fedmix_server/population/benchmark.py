@@ -12,8 +12,9 @@ from fedmix_server.aggregation.rules import can_presum
 from fedmix_server.federation import Federation
 from fedmix_server.members import Member
 from fedmix_server.population.base import Population
+from fedmix_server.rounds.benchmark_stage import BenchmarkStage
 from fedmix_server.rounds.crew import Kind
-from fedmix_server.rounds.stage import BenchmarkStage, Stage
+from fedmix_server.rounds.stage import Stage
 from fedmix_server.rounds.start import SettledWorkers
 
 _RETRY_SECONDS = 20.0  # time for a sound worker to turn up after all others failed to start

@@ -1,6 +1,8 @@
 """A sites run's clients: each worker brings its own records, and may come late or return."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,7 +12,7 @@ from fedmix_common.data.agreement import SiteDescription, agree
 from fedmix_common.data.files import read_labelled
 from fedmix_common.data.records import Share
 from fedmix_common.data.schema import DataSchema
-from fedmix_common.errors import FedmixError
+from fedmix_common.errors import FedmixError, InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.tensors.bundle import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -18,8 +20,11 @@ from fedmix_server.federation import Federation
 from fedmix_server.members import Member
 from fedmix_server.population.base import Population
 from fedmix_server.rounds.crew import Kind
-from fedmix_server.rounds.stage import SitesStage, Stage
+from fedmix_server.rounds.sites_stage import SitesStage
+from fedmix_server.rounds.stage import Stage
 from fedmix_server.rounds.start import EnoughSites
+
+log = logging.getLogger("fedmix")
 
 _RETURN_SECONDS = 30.0  # for sites to reconnect after the coordinator restarts
 
@@ -38,10 +43,7 @@ class SitesPopulation(Population):
     async def agree(self) -> tuple[DataSchema, Share | None]:
         experiment, federation = self.experiment, self.federation
         if self._schema is None:
-            await self._wait_for_sites(self._described, experiment.sites.deadline)
-            described = self._described()
-            self._expected = len(described)  # the rest have had their time
-            self._schema = await federation.compute(agree, described, experiment)
+            self._schema = await self._first_agreement()
             for member in self._descriptions:
                 self._send_schema(member, self._schema)
             self._descriptions.clear()
@@ -101,6 +103,24 @@ class SitesPopulation(Population):
         if self._descriptions.pop(member, None) is None and self._schema and not self._is_resumed:
             self._expected -= 1  # it is not coming soon, so the others need not wait
 
+    async def _first_agreement(self) -> DataSchema:
+        """One site that differs from all others is sent away to mend its files, and awaited."""
+        experiment, federation = self.experiment, self.federation
+        while True:
+            await self._wait_for_sites(self._described, experiment.sites.deadline)
+            described = self._described()
+            try:
+                schema = await federation.compute(agree, described, experiment)
+            except InputError as conflict:
+                if not (odd := await federation.compute(_odd_one_out, described, experiment)):
+                    raise
+                log.warning("%s is turned away: %s", odd, conflict)
+                if member := federation.members.present.get(odd):
+                    federation.dismiss(member, conflict)
+            else:
+                self._expected = len(described)  # the rest have had their time
+                return schema
+
     def _described(self) -> dict[str, SiteDescription]:
         members = self.federation.members
         self._descriptions = {m: d for m, d in self._descriptions.items() if m in members}
@@ -120,3 +140,13 @@ class SitesPopulation(Population):
     @staticmethod
     def _send_schema(member: Member, schema: DataSchema) -> None:
         member.send(pb.CoordinatorMessage(schema=schema.model_dump_json()))
+
+
+def _odd_one_out(described: dict[str, SiteDescription], experiment: Experiment) -> str | None:
+    """The only site without which the others, two at least, agree."""
+    suspects = []
+    for site in described if len(described) > 2 else ():
+        with suppress(InputError):
+            agree({name: each for name, each in described.items() if name != site}, experiment)
+            suspects.append(site)
+    return suspects[0] if len(suspects) == 1 else None

@@ -25,10 +25,6 @@ class CollapseWatch:
             self.last_good_round = round_number
         self._fallen = self._fallen + 1 if has_learned and gain < self._best_gain / 10 else 0
 
-    @property
-    def is_falling(self) -> bool:
-        return self._fallen > 0
-
     def check(self) -> None:
         if self._fallen >= _PATIENCE:
             raise DivergedError(

@@ -1,0 +1,56 @@
+"""A stage of a benchmark run."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+
+from fedmix_common import limits
+from fedmix_server.rounds.crew import Crew, Kind
+from fedmix_server.rounds.stage import Stage, listed
+
+
+class BenchmarkStage(Stage):
+    """Needs every client, from any worker. Late work is copied, so no slow worker is dropped."""
+
+    def __init__(
+        self, crew: Crew, kind: Kind, round_number: int, records: Mapping[str, int], batched: bool
+    ) -> None:
+        super().__init__(crew, kind, round_number, records)
+        self._batched = batched
+
+    def _plan(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        idle = [worker for worker in self.crew.idle if worker not in self.failures]
+        if not idle:
+            return
+        covered = {
+            client
+            for attempt in self.crew.running.values()
+            if self.wants(attempt) and not self.crew.is_overdue(attempt)
+            for client in attempt.clients
+        }
+        pending = [c for c in self.records if c not in self.done and c not in covered]
+        pending.sort(key=lambda client: -self.records[client])
+        workers = len(self.crew.ready.keys() - self.failures.keys())
+        batches = self._balance(pending, workers) if self._batched else [[c] for c in pending]
+        for worker, batch in zip(idle, batches, strict=False):
+            yield worker, tuple(batch[: limits.TASK_CLIENTS])
+
+    def _balance(self, largest_first: list[str], workers: int) -> list[list[str]]:
+        batches: list[list[str]] = [[] for _ in range(min(workers, len(largest_first)))]
+        loads = [(0, index) for index in range(len(batches))]
+        for client in largest_first:
+            load, index = loads[0]
+            batches[index].append(client)
+            heapq.heapreplace(loads, (load + self.records[client], index))
+        return batches
+
+    def obstacle(self) -> str | None:
+        if len(self.done) == len(self.records):
+            return None
+        if self.crew.ready.keys() - self.failures.keys():
+            left, busy = len(self.records) - len(self.done), listed(self.crew.running)
+            return f"{self._title().lower()}: {left} clients, on {busy}"
+        if self.crew.preparing:
+            return f"{listed(self.crew.preparing)} to load data"
+        if self.crew.ready:
+            raise self._hopeless("failed on every worker")
+        return "a worker to join"

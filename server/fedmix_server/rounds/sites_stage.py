@@ -1,0 +1,90 @@
+"""A stage of a sites run."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from fedmix_common.errors import FedmixError
+from fedmix_server.rounds.crew import Attempt, Crew, Kind
+from fedmix_server.rounds.stage import Stage, listed
+
+_STOP_SECONDS = 10.0  # for a site to give up an earlier task; after that it is taken to be stuck
+_LONGEST_PAUSE = 60.0
+
+
+class SitesStage(Stage):
+    """Closes with a quorum, once every site present has answered or the deadline has passed.
+
+    While the quorum is in doubt, sites outside the cohort stand in and failed ones try again.
+    """
+
+    def __init__(
+        self,
+        crew: Crew,
+        kind: Kind,
+        round_number: int,
+        records: Mapping[str, int],
+        *,
+        quorum: int,
+        deadline: float,
+        expected: int,
+    ) -> None:
+        super().__init__(crew, kind, round_number, records)
+        self._quorum = quorum
+        self._opened = crew.clock()
+        self._deadline = deadline
+        self._expected = expected
+        self._most = max(len(records), quorum)
+        self._tries: Counter[str] = Counter()
+        self._retry_at: dict[str, float] = {}
+
+    def fail(self, attempt: Attempt, error: FedmixError) -> None:
+        super().fail(attempt, error)
+        site = attempt.worker
+        self._retry_at[site] = self.crew.clock() + min(2 ** self._tries[site], _LONGEST_PAUSE)
+        self._tries[site] += 1
+
+    def obstacle(self) -> str | None:
+        awaited = self._awaited()
+        if len(self.done) >= self._quorum and (
+            len(self.done) >= self._most or self._is_late() or not awaited
+        ):
+            return None
+        if awaited:
+            return f"{self._title().lower()} at {listed(awaited)}"
+        self._check_hope()
+        failed = f", and {listed(self.failures)} will try again" if self.failures else ""
+        return f"another site: {len(self.done)} of a quorum of {self._quorum} have answered{failed}"
+
+    def _plan(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        trusted = set() if self._is_late() else self._awaited()
+        shortfall = max(0, self._quorum - len(self.done) - len(trusted))
+        rested = [site for site in self.failures if self.crew.clock() >= self._retry_at[site]]
+        outsiders = sorted(self.crew.idle.keys() - self.records.keys())
+        for site in (outsiders + rested)[:shortfall]:
+            self.records.setdefault(site, 0)
+            self.failures.pop(site, None)
+        for site in sorted(self._awaited() & self.crew.idle.keys()):
+            self.records[site] = self.crew.ready[site]  # it may have come back with other data
+            yield site, (site,)
+
+    def _awaited(self) -> set[str]:
+        awaited = (self.records.keys() & self.crew.ready.keys()) - {*self.done, *self.failures}
+        if self.crew.clock() - self._opened < _STOP_SECONDS:
+            return awaited
+        return awaited - {site for site, task in self.crew.running.items() if not self.wants(task)}
+
+    def _is_late(self) -> bool:
+        return self.crew.clock() - self._opened >= self._deadline
+
+    def _check_hope(self) -> None:
+        """Repeated failures end the run: at once if no site succeeds, else at the deadline."""
+        present = self.crew.ready.keys() | self.crew.preparing
+        broken = {site for site in self.failures if self._tries[site] > 1}
+        if not broken:
+            return
+        is_short = max(self._expected, len(present)) - len(broken) < self._quorum
+        is_everyone = not self.done and present <= broken
+        if is_everyone and (is_short or (present and self._is_late())):
+            raise self._hopeless("failed at every site")
+        if is_short and self._is_late():
+            raise self._hopeless(f"failed at too many sites for a quorum of {self._quorum}")
