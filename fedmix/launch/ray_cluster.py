@@ -82,8 +82,9 @@ def _connect(address: str) -> None:
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError) as error:
+        advice = "" if address.startswith(CLIENT_SCHEME) else " Run this on one of its nodes."
         raise UnreachableError(
-            f"Cannot join the Ray cluster at {address}. Run this on one of its nodes. {error}"
+            f"Cannot join the Ray cluster at {address}.{advice} {describe_loss(error)}"
         ) from None
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_term)  # Ray's own handler would skip our cleaning up

@@ -29,6 +29,7 @@ class Cluster:
         self.environment = os.environ | {
             "HOME": str(home),
             "RAY_TMPDIR": str(home),
+            "GRPC_ENABLE_FORK_SUPPORT": "0",  # Ray Client's proxy forks while gRPC runs
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes loopback as its own address
         }
@@ -112,12 +113,17 @@ def test_a_sweep_uses_both_nodes_and_brings_the_results_home(cluster, tmp_path):
     assert "node 127.0.0.2" in logs
     assert "node 127.0.0.3" in logs
 
-    # It resumes, here through Ray Client.
-    client = f"ray://127.0.0.2:{ray_nodes.CLIENT_PORT}"
-    cluster.fedmix("sweep", "both.toml", "--set", "rounds=5", "--ray", client)
+    cluster.fedmix("sweep", "both.toml", "--set", "rounds=5", "--ray", cluster.address)
     log = (cells[1] / "run.log").read_text()
     assert (log.count("Round 1/"), log.count("Round 5/5")) == (1, 1)
     assert_equals_a_local_run(cells[1], tmp_path)
+
+
+def test_a_sweep_runs_through_ray_client(cluster):
+    cells = sweep_file(cluster, "client", rounds=1)
+    address = f"ray://127.0.0.2:{ray_nodes.CLIENT_PORT}"
+    cluster.fedmix("sweep", "client.toml", '--set=methods=["fedavg"]', "--ray", address)
+    assert RunFolder(cells[0]).has_model()
 
 
 def test_one_runs_workers_are_on_both_nodes(cluster, tmp_path):
