@@ -57,16 +57,16 @@ async def light_worker(invite, benchmark, on_task=lambda: None):
         await call.write(pb.WorkerMessage(ready=pb.Ready(fingerprint=benchmark.fingerprint)))
         while not (message := await call.read()).HasField("finish"):
             if message.HasField("model"):
-                manifest, chunks = message.model, []
-            elif message.HasField("chunk"):
+                manifest, chunks = message.model, [message.chunk]
+            elif message.chunk:
                 chunks.append(message.chunk)
             elif message.HasField("task"):
                 on_task()
                 (client,) = message.task.clients
                 records = len(benchmark.clients[client])
                 result = pb.Result(id=message.task.id, manifest=manifest, records=records)
-                await call.write(pb.WorkerMessage(result=result))
-                for chunk in chunks:
+                await call.write(pb.WorkerMessage(result=result, chunk=chunks[0]))
+                for chunk in chunks[1:]:
                     await call.write(pb.WorkerMessage(chunk=chunk))
 
 

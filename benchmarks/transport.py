@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from fedmix_common.allocator import keep_freed_memory
 from measure import cpu_seconds, memory_mb
 
 VGG = [(32, 3, 3, 3), (64, 32, 3, 3), (128, 64, 3, 3), (128, 128, 3, 3), (256, 128, 3, 3)]
@@ -73,6 +74,7 @@ def coordinate(options, root):
     from fedmix import load_experiment, running
     from fedmix_server.recorder import Recorder
 
+    keep_freed_memory()  # as the command does
     ends, busy, workers = [], [], []
     record = Recorder.record
 

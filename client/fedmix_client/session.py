@@ -14,7 +14,13 @@ from fedmix_common import limits
 from fedmix_common.errors import FedmixError, RefusedError, WorkerError
 from fedmix_common.tensors.bundle import Bundle, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import chunks_of, manifest_of, read_manifest, receive_bundle
+from fedmix_common.wire.chunks import (
+    bare_chunk,
+    manifest_of,
+    messages_of,
+    read_manifest,
+    receive_bundle,
+)
 from fedmix_common.wire.errors import printable, remote_error
 
 log = logging.getLogger("fedmix")
@@ -65,9 +71,9 @@ class Session:
                 case "schema" if self.was_welcomed and self._hello.site_key:
                     self._queue(partial(self._set_up, partial(self._desk.prepare, message.schema)))
                 case "model":
-                    await self._receive("model", message.model, limits.MODEL_BYTES)
+                    await self._receive("model", message, limits.MODEL_BYTES)
                 case "pool":
-                    await self._receive("pool", message.pool, limits.POOL_BYTES)
+                    await self._receive("pool", message, limits.POOL_BYTES)
                 case "task" if self.was_welcomed:
                     withdrawn = self._withdrawn[message.task.id.attempt] = threading.Event()
                     self._queue(partial(self._do, message.task, dict(self._bundles), withdrawn))
@@ -78,12 +84,13 @@ class Session:
         if message.finish.exit_code:
             raise remote_error(message.finish)
 
-    async def _receive(self, kind: str, manifest: pb.Manifest, most_bytes: int) -> None:
+    async def _receive(self, kind: str, header: pb.CoordinatorMessage, most_bytes: int) -> None:
         async def next_chunk() -> bytes:
-            return (await self._read()).chunk
+            return bare_chunk(await self._read())
 
         self._bundles.pop(kind, None)
-        self._bundles[kind] = await receive_bundle(read_manifest(manifest, most_bytes), next_chunk)
+        layout = read_manifest(getattr(header, kind), most_bytes)
+        self._bundles[kind] = await receive_bundle(layout, next_chunk, header.chunk)
 
     def _queue(self, job: Callable[[], Awaitable[None]]) -> None:
         if self._jobs.qsize() >= _MOST_QUEUED_JOBS:
@@ -118,9 +125,8 @@ class Session:
         else:
             result.id.CopyFrom(task.id)
             result.manifest.CopyFrom(manifest_of(bundle.layout))
-            await self._write(pb.WorkerMessage(result=result))
-            for chunk in chunks_of(bundle):
-                await self._write(pb.WorkerMessage(chunk=chunk))
+            for message in messages_of(pb.WorkerMessage(result=result), bundle):
+                await self._write(message)
         finally:
             withdrawn.set()
             self._withdrawn.pop(task.id.attempt, None)

@@ -8,7 +8,6 @@ import torch
 
 from fedmix_client.holdings import BenchmarkHoldings, Holdings, SiteHoldings
 from fedmix_client.plan import WorkerPlan
-from fedmix_client.training.allocator import keep_freed_memory
 from fedmix_client.training.trainer import Trained, Trainer
 from fedmix_common.cores import available_cores
 from fedmix_common.data.records import Means
@@ -40,8 +39,6 @@ class Workbench:
         self._plan = plan
         self._cores = available_cores()
         use_threads(min(plan.threads or 1, self._cores))
-        if plan.owns_process:
-            keep_freed_memory()
         self._device = open_device(plan.device, slot, hide_others=plan.owns_process)
         self._factory = resolve_factory(plan.model) if isinstance(plan.model, str) else plan.model
         self._made_from: tuple[Experiment, DataSchema | None] | None = None
@@ -129,13 +126,13 @@ class Workbench:
 
         if len(task.clients) == 1:
             trained, records = train(task.clients[0])
-            update = pack(trained.state)
+            update = pack(trained.state, model.layout)
             if kind := self._experiment.aggregate.compress:
                 update = compress(model, changes_from(model, update), self._parameters, kind)
             return pb.Result(records=records, loss=trained.loss), update
         total, losses = GridSum(model, self._experiment.clients_per_round), []
         for trained, records in map(train, task.clients):
-            total.add(changes_from(model, pack(trained.state)), records)
+            total.add(changes_from(model, pack(trained.state, model.layout)), records)
             losses.append(trained.loss * records)
         loss = math.fsum(losses) / total.records
         return pb.Result(records=total.records, loss=loss), total.bundle

@@ -1,5 +1,6 @@
 """The `fedmix` command. Each command imports what it needs itself, so that help is quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from fedmix.cli import (
     sweep_command,
     trust_commands,
 )
+from fedmix_common.allocator import keep_freed_memory
 from fedmix_common.errors import FedmixError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -57,6 +59,8 @@ def _options(
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    keep_freed_memory()
+    gc.set_threshold(100_000)  # importing torch makes a million objects, and none is garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="fedmix")

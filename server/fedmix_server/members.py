@@ -9,7 +9,7 @@ from fedmix_common import limits
 from fedmix_common.errors import FedmixError, InputError, RefusedError
 from fedmix_common.tensors.bundle import Bundle
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import chunks_of, manifest_of
+from fedmix_common.wire.chunks import manifest_of, messages_of
 from fedmix_server.trust.secrets import Grant, Secrets, check_name
 
 _serials = itertools.count(1)
@@ -24,7 +24,7 @@ class Shipment:
         self.serial = next(_serials)
         header = pb.CoordinatorMessage()
         getattr(header, kind).CopyFrom(manifest_of(bundle.layout))
-        self.messages = [header, *(pb.CoordinatorMessage(chunk=part) for part in chunks_of(bundle))]
+        self.messages = list(messages_of(header, bundle))
 
 
 @dataclass(eq=False)

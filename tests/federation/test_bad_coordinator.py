@@ -43,7 +43,8 @@ def get_ready(coordinator, settings):
 def ask_for_means(coordinator, round_number=1):
     task = pb.Task(id=pb.TaskId(round=round_number), kind=pb.Task.MEANS, clients=["site"])
     coordinator.send(task=task)
-    return read_tensors(next(coordinator.messages).result.manifest, coordinator.messages)
+    answer = next(coordinator.messages)
+    return read_tensors(answer.result.manifest, answer, coordinator.messages)
 
 
 @pytest.mark.parametrize("spec", ["{folder}/planted.py:make", "planted:make"])

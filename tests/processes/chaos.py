@@ -72,7 +72,7 @@ class Chaos:
             worker.send_signal(signal.SIGCONT)
         self._serve(rounds)
         codes = [each.wait(120) for each in (self._coordinator, *self._workers, *self._frozen)]
-        assert set(codes) == {0}, codes
+        assert set(codes) == {0}, (codes, (self._root / "log").read_text()[-3000:])
         return rounds
 
     def kill_coordinator(self):

@@ -24,8 +24,8 @@ def channel_to(invite):
     return grpc.secure_channel(invite.address, credentials, options)
 
 
-def read_tensors(manifest, messages):
-    layout, content = read_manifest(manifest, 2**32), bytearray()
+def read_tensors(manifest, header, messages):
+    layout, content = read_manifest(manifest, 2**32), bytearray(header.chunk)
     while len(content) < size_of(layout):
         content += next(messages).chunk
     return unpack(Bundle(layout, np.frombuffer(content, np.uint8)))
@@ -55,7 +55,7 @@ class PuppetWorker:
         for message in self.messages:
             kind = message.WhichOneof("body")
             if kind in ("model", "pool"):
-                self.held[kind] = read_tensors(getattr(message, kind), self.messages)
+                self.held[kind] = read_tensors(getattr(message, kind), message, self.messages)
                 self.shipments.append(kind)
             if kind in kinds:
                 return getattr(message, kind)
@@ -96,12 +96,6 @@ class PuppetCoordinator:
 
     def send(self, **body):
         self._outbox.put(pb.CoordinatorMessage(**body))
-
-    def ship(self, kind, tensors):
-        bundle = pack(tensors)
-        self.send(**{kind: manifest_of(bundle.layout)})
-        for chunk in chunks_of(bundle):
-            self.send(chunk=chunk)
 
     def hang_up(self):
         self._outbox.put(None)

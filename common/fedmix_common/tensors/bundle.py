@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,7 @@ class Bundle:
         return cls(layout, np.empty(size_of(layout), np.uint8))
 
 
+@lru_cache(maxsize=8)
 def size_of(layout: Layout) -> int:
     return sum(spec.nbytes for spec in layout)
 

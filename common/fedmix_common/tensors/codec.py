@@ -1,13 +1,16 @@
 """Between torch tensors and bundles."""
 
 from collections.abc import Mapping
-from itertools import groupby
+from functools import lru_cache
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor, nn
 
 from fedmix_common.errors import InputError
 from fedmix_common.tensors.bundle import ITEM_BYTES, Bundle, Layout, Spec, arrange
+
+_Place = tuple[torch.dtype, int, int]  # with the offset in bytes, and the number of values
 
 
 def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
@@ -30,9 +33,9 @@ def parameter_names(model: nn.Module) -> set[str]:
 
 
 @torch.no_grad()
-def pack(tensors: Mapping[str, Tensor]) -> Bundle:
-    """Copy tensors, from any device and with any strides, into a new bundle."""
-    bundle = Bundle.empty(layout_of(tensors))
+def pack(tensors: Mapping[str, Tensor], layout: Layout | None = None) -> Bundle:
+    """Copy tensors, from any device and with any strides, into a new bundle of their layout."""
+    bundle = Bundle.empty(layout or layout_of(tensors))
     for name, view in unpack(bundle).items():
         view.copy_(tensors[name])
     return bundle
@@ -40,25 +43,33 @@ def pack(tensors: Mapping[str, Tensor]) -> Bundle:
 
 def unpack(bundle: Bundle) -> dict[str, Tensor]:
     """The bundle's tensors, as views of its buffer."""
-    tensors, offset = {}, 0
-    for spec in bundle.layout:
-        tensors[spec.name] = _view(bundle, spec.dtype, offset, spec.values).view(spec.shape)
-        offset += spec.nbytes
-    return tensors
+    return {
+        name: _view(bundle, *place).view(shape) for name, shape, place in _places(bundle.layout)
+    }
 
 
 def runs(bundle: Bundle) -> list[Tensor]:
     """One flat view for each dtype, so arithmetic costs the same for 2 tensors as for 200."""
-    views, offset = [], 0
-    for dtype, specs in groupby(bundle.layout, key=lambda spec: spec.dtype):
-        values = sum(spec.values for spec in specs)
-        if values:
-            views.append(_view(bundle, dtype, offset, values))
-        offset += values * ITEM_BYTES[dtype]
-    return views
+    return [_view(bundle, *place) for place in _run_places(bundle.layout)]
 
 
-def _view(bundle: Bundle, dtype: str, offset: int, values: int) -> Tensor:
+@lru_cache(maxsize=8)
+def _places(layout: Layout) -> list[tuple[str, tuple[int, ...], _Place]]:
+    offsets = accumulate((spec.nbytes for spec in layout), initial=0)
+    return [
+        (spec.name, spec.shape, (getattr(torch, spec.dtype), offset, spec.values))
+        for spec, offset in zip(layout, offsets, strict=False)
+    ]
+
+
+@lru_cache(maxsize=8)
+def _run_places(layout: Layout) -> list[_Place]:
+    places = (place for _, _, place in _places(layout) if place[2])
+    by_dtype = (list(run) for _, run in groupby(places, key=lambda place: place[0]))
+    return [(*run[0][:2], sum(values for _, _, values in run)) for run in by_dtype]
+
+
+def _view(bundle: Bundle, dtype: torch.dtype, offset: int, values: int) -> Tensor:
     if not values:  # frombuffer refuses empty views
-        return torch.empty(0, dtype=getattr(torch, dtype))
-    return torch.frombuffer(bundle.buffer, dtype=getattr(torch, dtype), count=values, offset=offset)
+        return torch.empty(0, dtype=dtype)
+    return torch.frombuffer(bundle.buffer, dtype=dtype, count=values, offset=offset)

@@ -8,7 +8,7 @@ from fedmix_common import limits
 from fedmix_common.errors import FedmixError
 from fedmix_common.tensors.bundle import MalformedError, size_of
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import read_manifest, receive_bundle
+from fedmix_common.wire.chunks import bare_chunk, read_manifest, receive_bundle
 from fedmix_common.wire.errors import printable, remote_error
 from fedmix_server.members import Member
 from fedmix_server.population.base import Population
@@ -61,15 +61,15 @@ class Connection:
                 self._population.check_ready(self._member, message.ready)
                 self._on_ready(self._member, message.ready)
             case "result":
-                await self._take_result(message.result)
+                await self._take_result(message.result, message.chunk)
             case "failure":
                 self._take_failure(message.failure)
-            case "chunk":
-                pass  # of a result that was not wanted
+            case None:
+                pass  # a chunk of a result that was not wanted
             case other:
                 raise MalformedError(f"it sent {other} out of turn")
 
-    async def _take_result(self, result: pb.Result) -> None:
+    async def _take_result(self, result: pb.Result, chunk: bytes) -> None:
         federation = self._federation
         if not (attempt := federation.attempt_of(self._member, result.id)):
             log.warning(
@@ -81,7 +81,7 @@ class Connection:
             layout = read_manifest(result.manifest, limits.MODEL_BYTES)
             if federation.expects(attempt, result, layout):
                 async with self._budget.room_for(size_of(layout)):
-                    bundle = await receive_bundle(layout, self._next_chunk)
+                    bundle = await receive_bundle(layout, self._next_chunk, chunk)
                     await federation.deliver(attempt, result, bundle)
         except FedmixError as error:
             federation.reject(attempt, type(error)(printable(str(error))))
@@ -92,7 +92,7 @@ class Connection:
                 message = await self._read()
         except TimeoutError:
             raise MalformedError(f"the stream stalled for {_CHUNK_SECONDS:g} s") from None
-        chunk = message.chunk if message else b""
+        chunk = bare_chunk(message) if message else b""
         if not chunk:
             self._unread = message
         return chunk

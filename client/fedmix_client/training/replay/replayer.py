@@ -13,7 +13,7 @@ from fedmix_client.training.replay.screening import Unrepeatable, record
 from fedmix_client.training.weights import copy_by_name, tensors_of
 from fedmix_common.seeds import seeded_torch
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("fedmix")
 _GPU_TOLERANCE = 1e-3  # of a tensor's change, since some GPU kernels add in no fixed order
 _TRIAL_SEED = 0  # the trial is undone, so its draws reach no result
 

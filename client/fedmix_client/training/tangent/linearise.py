@@ -17,7 +17,7 @@ from fedmix_client.training.draws import Draws
 from fedmix_client.training.tangent.dual import Dual, NoRule, Stepped
 from fedmix_common.models.layers import is_hooked
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("fedmix")
 _Result = TypeVar("_Result")
 
 
