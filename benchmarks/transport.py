@@ -71,7 +71,7 @@ def work(options):
 
 
 def coordinate(options, root):
-    from fedmix import load_experiment, running
+    from fedmix import load_experiment, planning
     from fedmix_server.recorder import Recorder
 
     keep_freed_memory()  # as the command does
@@ -96,12 +96,12 @@ def coordinate(options, root):
     settings |= {"partition": {"kind": "iid", "clients": options.clients, "records_per_client": 10}}
     settings |= {"method.name": "fedavg", "model.name": "custom"}
     experiment = load_experiment("demo", settings | {"aggregate.compress": options.compress})
-    plan = running.plan_server(
+    plan = planning.plan_server(
         experiment, root / "run", root / "keys", lambda *_: Ballast(options.megabytes)
     )
     settle = 3 + options.workers
     try:
-        running.run_server(replace(plan, settle=settle, companion=start_workers, on_end=id))
+        planning.run_server(replace(plan, settle=settle, companion=start_workers, on_end=id))
     finally:
         for worker in workers:
             worker.communicate()

@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedmix.hosting import serve
     from fedmix.inference import evaluate, load_model, predict
     from fedmix.joining import join
-    from fedmix.running import RunResult, run, serve
+    from fedmix.planning import RunResult
+    from fedmix.running import run
     from fedmix_client.site.policy import SitePolicy
     from fedmix_client.training.losses import fedmix_loss
     from fedmix_client.training.means import make_means
@@ -33,7 +35,7 @@ __all__ = [
 _HOMES = {
     "Experiment": "fedmix_common.experiment",
     "FedmixError": "fedmix_common.errors",
-    "RunResult": "fedmix.running",
+    "RunResult": "fedmix.planning",
     "SitePolicy": "fedmix_client.site.policy",
     "evaluate": "fedmix.inference",
     "fedmix_loss": "fedmix_client.training.losses",
@@ -43,7 +45,7 @@ _HOMES = {
     "make_means": "fedmix_client.training.means",
     "predict": "fedmix.inference",
     "run": "fedmix.running",
-    "serve": "fedmix.running",
+    "serve": "fedmix.hosting",
 }
 
 

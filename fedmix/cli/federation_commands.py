@@ -14,7 +14,7 @@ from fedmix_client.plan import WorkerPlan
 from fedmix_client.site.policy import SitePolicy
 
 if TYPE_CHECKING:
-    from fedmix.running import RunResult
+    from fedmix.planning import RunResult
 
 
 def run(
@@ -33,12 +33,12 @@ def run(
     """Run a coordinator and its workers on this machine."""
     resolved = options.experiment_from(experiment, settings)
     show_log()
-    from fedmix import running
+    from fedmix import planning, running
 
     with round_progress(resolved.rounds) as on_round:
         result = running.run(
             resolved,
-            out=out or running.default_folder(experiment),
+            out=out or planning.default_folder(experiment),
             workers=workers,
             threads=threads,
             device=device,
@@ -73,12 +73,12 @@ def server(
     """Coordinate a run for workers that join with its invite."""
     resolved = options.experiment_from(experiment, settings)
     show_log()
-    from fedmix import running
+    from fedmix import hosting, planning
 
     with round_progress(resolved.rounds) as on_round:
-        result = running.serve(
+        result = hosting.serve(
             resolved,
-            out=out or running.default_folder(experiment),
+            out=out or planning.default_folder(experiment),
             listen=listen,
             advertise=advertise,
             secrets=secrets,

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
-from fedmix.running import plan_server
+from fedmix.planning import plan_server
 from fedmix.sweep.outcome import Outcome, read_outcome
 from fedmix.sweep.spec import Cell, Sweep
 from fedmix_common.errors import InputError, StorageError

@@ -58,6 +58,7 @@ def test_defaults_follow_the_keys_that_they_depend_on():
     assert loaded("partition.clients=5").clients_per_round == 5
     sites = loaded("data.source=sites", "partition.clients=15")
     assert (sites.clients_per_round, sites.sites.quorum) == (15, 8)
+    assert loaded("data.source=files", "data.group=ward").partition.kind == "natural"
     tuned = loaded("recipe=tuned", "aggregate.momentum=0")
     assert (tuned.train.logit_adjust, tuned.aggregate.momentum) == (True, 0)
     assert not Experiment().train.logit_adjust
@@ -74,6 +75,12 @@ def test_paths_in_a_file_are_relative_to_that_file(tmp_path):
     assert experiment.data.path == str(tmp_path / "rows.csv")
     assert experiment.model.name == f"{tmp_path / 'net.py'}:make"
     assert str(tmp_path) not in encode_experiment(experiment)
+
+
+def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):
+    (tmp_path / "lost.toml").touch()
+    with pytest.raises(InputError, match="is empty"):
+        load_experiment(tmp_path / "lost.toml")
 
 
 def test_an_unknown_preset_suggests_one():

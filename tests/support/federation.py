@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import nn
 
 from fedmix import event_loop
-from fedmix.running import plan_server
+from fedmix.planning import plan_server
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.worker import work
 from fedmix_common.experiment import load_experiment

@@ -110,7 +110,9 @@ def _read(source: str | Path) -> dict[str, Any]:
             f"{source} is neither a file nor a preset ({', '.join(preset_names())})."
             + _suggestion(str(source), preset_names())
         )
-    return anchor_paths(flatten(read_toml(path)), path.parent)
+    if not (values := flatten(read_toml(path))):
+        raise InputError(f"{path} is empty. It needs at least one key, such as rounds = 50.")
+    return anchor_paths(values, path.parent)
 
 
 def _applies(key: str, values: Mapping[str, Any]) -> bool:

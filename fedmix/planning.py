@@ -1,0 +1,105 @@
+"""What `run` and `serve` share: from a user's arguments to a coordinator, and its result."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fedmix.event_loop import run_to_end
+from fedmix.report import write_report
+from fedmix_common.data.benchmark import load_benchmark
+from fedmix_common.errors import InputError
+from fedmix_common.experiment import Experiment, load_experiment
+from fedmix_common.models import ModelFactory, build_model, resolve_factory
+from fedmix_common.wire.address import Address
+from fedmix_server import serving
+from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.run_folder import RunFolder
+
+ExperimentSource = Experiment | str | Path
+OnRound = Callable[[RoundMetrics], None]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    folder: Path
+
+    @property
+    def metrics(self) -> list[RoundMetrics]:
+        return list(RunFolder(self.folder).metrics)
+
+    @property
+    def accuracy(self) -> float | None:
+        """Of the last round. It is None only if nobody had held-out records."""
+        return self.metrics[-1].accuracy
+
+
+def default_folder(experiment: ExperimentSource) -> Path:
+    name = experiment.data.source if isinstance(experiment, Experiment) else Path(experiment).stem
+    return Path("runs") / name
+
+
+def plan_server(
+    experiment: Experiment,
+    out: Path,
+    secrets: Path,
+    model: str | ModelFactory | None = None,
+    on_round: OnRound | None = None,
+) -> serving.ServerPlan:
+    """Load the data and try the model, so that a mistake shows before anything has started."""
+    RunFolder(out).check_usable(experiment)
+    spec = worker_model(experiment, model)
+    factory = resolve_factory(spec) if isinstance(spec, str) else spec
+    path = Path(experiment.data.path) if experiment.data.path else None
+    if path and not path.exists():
+        raise InputError(f"data.path is {path}, which does not exist.")
+    benchmark = None if experiment.is_sites_run else load_benchmark(experiment, path)
+    if benchmark:
+        build_model(experiment, benchmark.schema, factory)
+    return serving.ServerPlan(
+        experiment,
+        benchmark,
+        out,
+        secrets,
+        listen=Address("127.0.0.1", 0),
+        factory=factory,
+        on_round=on_round or serving.ServerPlan.on_round,
+        on_end=write_report,
+    )
+
+
+def run_server(plan: serving.ServerPlan) -> RunResult:
+    with _threads_restored():
+        run_to_end(serving.serve(plan))
+    return RunResult(plan.out)
+
+
+def with_model(experiment: Experiment, model: str | ModelFactory | None) -> Experiment:
+    if model is None:
+        return experiment
+    return load_experiment(
+        experiment, {"model.name": model if isinstance(model, str) else "custom"}
+    )
+
+
+def worker_model(
+    experiment: Experiment, model: str | ModelFactory | None
+) -> str | ModelFactory | None:
+    """What a worker must be given as its own `model`."""
+    if callable(model):
+        return model
+    if experiment.model.name == "custom":
+        raise InputError("This experiment's model is a factory from Python. Pass it as model=.")
+    return experiment.model.name if experiment.model.is_custom else None
+
+
+@contextmanager
+def _threads_restored() -> Iterator[None]:
+    """The coordinator's threads set torch's thread count, which the caller's program shares."""
+    before = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
