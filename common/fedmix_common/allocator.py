@@ -1,15 +1,16 @@
-"""Keeping freed memory in the process, so that the next step need not fault it in again."""
+"""Keeping freed memory in the process, so the next step or round need not fault it in again."""
 
 import ctypes
 import platform
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
 
 
 def keep_freed_memory() -> None:
-    """It affects the whole process, so call it only in one of our own."""
+    """It affects the whole process, so call it only in one of our own, before threads start."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it takes
-        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
-        mallopt(_M_TOP_PAD, 64 * 2**20)  # or a thread's heaps are unmapped whenever they empty
+        mallopt(_M_ARENA_MAX, 1)  # other arenas cannot hold a large model
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_TOP_PAD, 16 * 2**20)

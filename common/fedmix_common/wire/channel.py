@@ -20,6 +20,10 @@ SERVER_OPTIONS = (
     *_BOTH_SIDES,
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
+    # A fixed window, or gRPC would buffer every worker's whole upload before we ask for it.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**20),
+    ("grpc.http2.max_frame_size", 2**20),
     ("grpc.so_reuseport", 0),  # or a second coordinator would silently share the port
     ("grpc.max_allowed_incoming_connections", 2 * limits.WORKERS),
     ("grpc.max_concurrent_streams", 4),
