@@ -205,7 +205,7 @@ USUAL_SIZES = {
     leaf_images: 2000,
     dirichlet_clients: 1000,
     means_and_pool_of_images: 10_000,
-    lstm_training_windows: 50,
+    lstm_training_windows: 20,
     evaluation_images: 10_000,
     resume_megabytes: 14,
     report_rounds: 500,

@@ -31,7 +31,9 @@ from measure import FEDMIX, memory_mb, set_options
 
 @contextmanager
 def started(*words):
-    process = subprocess.Popen([*FEDMIX, *map(str, words)], stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [*FEDMIX, *map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     try:
         yield process
     finally:

@@ -134,8 +134,8 @@ def test_ray_is_asked_for_gpus_where_it_has_any():
 
 
 @pytest.mark.parametrize("command", ["run", "sweep"])
-def test_without_ray_the_error_names_the_extra(command, write, tmp_path, monkeypatch):
+def test_without_ray_the_error_says_what_to_install(command, write, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     source = str(write('methods = ["fedavg"]')) if command == "sweep" else "demo"
     result = CliRunner().invoke(app, [command, source, f"--out={tmp_path}/out", "--ray=auto"])
-    assert "pip install 'fedmix[ray]'" in str(result.exception)
+    assert "pip install ray" in str(result.exception)
