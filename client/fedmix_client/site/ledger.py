@@ -67,9 +67,9 @@ def matches(marks: Marks, path: str | None) -> list[Match]:
     for file in _files():
         entry, tensors = _read(file, *Marks._fields)
         known, labelled = (tensor.numpy() for tensor in tensors)
-        shared = np.count_nonzero(np.isin(records, known))
+        shared = int(np.isin(records, known).sum())
         if shared >= _RELATED * min(len(records), len(known)) or (path and path == entry.path):
-            relabelled = shared - np.count_nonzero(np.isin(marks.labelled, labelled))
+            relabelled = shared - int(np.isin(marks.labelled, labelled).sum())
             overlap = shared / max(len(records), len(known))
             found.append(Match(entry, overlap, relabelled / max(1, shared)))
     return sorted(found, key=lambda match: match.entry.generation)
