@@ -54,7 +54,7 @@ class DataSchema(BaseModel):
         shape = (-1, *[1] * (len(self.input_shape) - 1))
         mean = torch.tensor(self.mean, device=x.device).view(shape)
         std = torch.tensor(self.std, device=x.device).view(shape)
-        scaled = (x.float() - mean) / std
+        scaled = x.to(torch.float32, copy=True).sub_(mean).div_(std)
         return scaled.clamp_(-self.clip, self.clip) if self.clip else scaled
 
     def limits(self) -> list[tuple[float, float]]:
