@@ -123,7 +123,7 @@ def test_a_sweep_runs_through_ray_client(cluster):
     cells = sweep_file(cluster, "client", rounds=1)
     address = f"ray://127.0.0.2:{ray_nodes.CLIENT_PORT}"
     cluster.fedmix("sweep", "client.toml", '--set=methods=["fedavg"]', "--ray", address)
-    assert RunFolder(cells[0]).has_model()
+    assert (cells[0] / "model.safetensors").exists()
 
 
 def test_one_runs_workers_are_on_both_nodes(cluster, tmp_path):
