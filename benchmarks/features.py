@@ -20,6 +20,7 @@ from PIL import Image
 
 import fedmix
 from fedmix.report import write_report
+from fedmix_client.training.lane import Job
 from fedmix_client.training.trainer import Trainer
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.partitions import deal
@@ -118,7 +119,7 @@ def made_up(count, model, settings=None):
     x = torch.randint(80, (count, *shape), dtype=torch.uint8)
     share = Share(Records(x, torch.arange(count) % classes), torch.arange(count))
     experiment = experiment_of({"model.name": model, **(settings or {})})
-    return Trainer(experiment, schema, build_model(experiment, schema), CPU), share, schema
+    return Trainer(experiment, schema, lambda: build_model(experiment, schema), CPU), share, schema
 
 
 def means_and_pool_of_images(root, count):
@@ -129,7 +130,7 @@ def means_and_pool_of_images(root, count):
 def lstm_training_windows(root, count):
     trainer, share, _ = made_up(count, "lstm", {"train.epochs": 1})
     pool = trainer.means("a", 0, share)
-    return lambda: trainer.train("a", 1, share, pool, None, lambda: False)
+    return lambda: trainer.train(Job("a", 1, share, pool))
 
 
 def evaluation_images(root, count):

@@ -6,7 +6,9 @@ For each model and both forms of the loss, it checks that:
 - float64 gradients on the device are the CPU's;
 - training with CUDA graphs gives the weights that training without them does;
 - a client's weights are the same, bit for bit, whatever was trained before;
+- they are the same whether it trains alone or beside others;
 - the steps were in fact replayed.
+Times are of a step. "Side by side" trains 15 clients, as a round of the cifar10 preset does.
 It exits non-zero if a check fails or there is no GPU. `--device cpu` tries this script's logic.
 """
 
@@ -22,14 +24,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fedmix_client.training.lane import Job, Trained
 from fedmix_client.training.losses import Expand, fedmix_loss
 from fedmix_client.training.trainer import Trainer
 from fedmix_common.devices import open_device
 from fedmix_common.errors import InputError
 from step import seconds_a_step, wall_clock
-from workloads import BATCH, CASES, LAM, Workload, textbook_turn, trainer_turn
+from workloads import BATCH, CASES, LAM, Turn, Workload, textbook_turn, trainer_turn
 
 FORMS: tuple[Expand, ...] = ("logits", "loss")
+COHORT = 15
 Check = tuple[str, float, float]  # what is measured, its value, and the most that passes
 
 
@@ -60,28 +64,52 @@ def training_checks(work: Workload, expand: Expand) -> Iterator[Check]:
     settings |= {"train.augment": not work.is_text, "train.logit_adjust": True}
     start = {name: own.detach() for name, own in work.model().named_parameters()}
 
-    def change(trainer: Trainer, records: int, round_number: int) -> Tensor:
-        state = work.train(trainer, records, round_number).state
-        return torch.cat([(state[name].cpu() - old).flatten() for name, old in start.items()])
+    def change_in(trained: Trained) -> Tensor:
+        return torch.cat([(trained.state[key].cpu() - old).flatten() for key, old in start.items()])
 
-    records, used = 2 * BATCH + 7, work.trainer(settings)
+    def change(trainer: Trainer, records: int, round_number: int) -> Tensor:
+        return change_in(work.train(trainer, records, round_number))
+
+    records, used = 2 * BATCH + 7, work.trainer(settings, lanes=4)
     change(used, BATCH, 1)
     later, first = change(used, records, 3), change(work.trainer(settings), records, 3)
     eager = change(work.trainer(settings, replay=False), records, 3)
     yield "update's distance from an eager one", distance(later, eager), 1e-3
     yield "weights that depend on earlier work", float((later != first).sum()), 0
+    jobs = [work.job(records, 3, client) for client in "abcdef"]
+    together: dict[str, Tensor] = {}
+
+    def keep(job: Job, trained: Trained) -> None:
+        together[job.client] = change_in(trained)
+
+    used.train_all(jobs, keep)
+    differing = sum((together[job.client] != change_in(used.train(job))).sum() for job in jobs)
+    yield "weights that depend on other clients", float(differing), 0
     if work.device.type == "cuda":  # on a CPU, heavy steps are not worth replaying
         yield "fell back to eager steps", float(not used.is_replaying), 0
 
 
-def timings(work: Workload, steps: int) -> dict[str, float]:
-    contestants = {"textbook": textbook_turn(work)}
-    for expand in FORMS:
-        contestants[expand] = trainer_turn(work, work.trainer({"method.expand": expand}))
-    contestants["loss, eager"] = trainer_turn(work, work.trainer({"method.expand": "loss"}, False))
-    in_bf16 = work.trainer({"method.expand": "loss", "train.precision": "bf16"})
-    contestants["loss, bf16"] = trainer_turn(work, in_bf16)
-    return seconds_a_step(contestants, steps, 3, wall_clock(work.device))
+def timings(work: Workload, steps: int) -> Iterator[tuple[str, float]]:
+    def seconds(turn: Turn) -> float:
+        return seconds_a_step({"": turn}, steps, 3, wall_clock(work.device))[""]
+
+    def side_by_side(settings: dict[str, str]) -> float:
+        trainer = work.trainer(settings)
+
+        def turn(steps: int) -> None:
+            jobs = [work.job(steps * BATCH, client=str(number)) for number in range(COHORT)]
+            trainer.train_all(jobs, lambda *_: None)
+
+        return seconds(turn) / COHORT
+
+    paper = {"method.expand": "loss"}
+    yield "textbook", seconds(textbook_turn(work))
+    yield "loss, eager", seconds(trainer_turn(work, work.trainer(paper, replay=False)))
+    yield "loss, alone", seconds(trainer_turn(work, work.trainer(paper)))
+    yield "loss, side by side", side_by_side(paper)
+    yield "loss, side by side, bf16", side_by_side(paper | {"train.precision": "bf16"})
+    yield "logits, side by side", side_by_side({})
+    yield "fedavg, side by side", side_by_side({"method.name": "fedavg"})
 
 
 def run_preset(options: argparse.Namespace) -> bool:
@@ -102,7 +130,7 @@ def parse_options() -> argparse.Namespace:
     usual = ["vgg", "lenet5", "resnet18", "own-general", "lstm"]
     parser.add_argument("--models", nargs="+", choices=list(CASES), default=usual)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--steps", type=int, default=50, help="in one timed turn")
+    parser.add_argument("--steps", type=int, default=50, help="in one timed turn; 0 only checks")
     parser.add_argument("--preset", action="store_true", help="also run the whole cifar10 preset")
     parser.add_argument("--data", type=Path, help="a local copy of CIFAR-10")
     parser.add_argument("--set", action="append", default=[], help="KEY=VALUE, for the preset")
@@ -126,9 +154,10 @@ def main() -> None:
             for what, value, most in (gradient_check(work, expand), *training_checks(work, expand)):
                 passed.append(value <= most)
                 print(f"{'ok  ' if passed[-1] else 'FAIL'} {model}, {expand}: {what}: {value:.3g}")
-        seconds = timings(work, options.steps)
-        for label, each in seconds.items():
-            print(f"time {model}, {label}: {1000 * each:.2f} ms, {seconds['textbook'] / each:.2f}x")
+        seconds = {}
+        for label, each in timings(work, options.steps) if options.steps else ():
+            seconds[label] = each
+            print(f"time {model}, {label}: {1000 * each:.3f} ms, {seconds['textbook'] / each:.1f}x")
     if options.preset:
         passed.append(run_preset(options))
     if not all(passed):

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedmix_client.training.trainer import Trained, Trainer
+from fedmix_client.training.lane import Job, Trained
+from fedmix_client.training.trainer import Trainer
 from fedmix_common.data.records import Means, Records, Share
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
@@ -99,6 +100,7 @@ class Workload:
         count = records or case.steps * BATCH
         x = torch.randint(case.classes if self.is_text else 256, (count, *case.shape))
         self.records = Records(x.byte(), torch.randint(case.classes, (count,)))
+        self._shares: dict[int, Share] = {}
         if self.is_text:
             mean_x = torch.randn(BATCH, *case.shape, case.classes).softmax(2)
         else:
@@ -119,13 +121,17 @@ class Workload:
         x = self.schema.standardise(self.records.x)
         return [x, self.records.y, self.pool.x[:means], self.pool.y[:means]]
 
-    def trainer(self, settings: dict[str, Any], replay: bool = True) -> Trainer:
-        return Trainer(self.experiment(settings), self.schema, self.model(), self.device, replay)
+    def trainer(self, settings: dict[str, Any], **options: Any) -> Trainer:
+        return Trainer(self.experiment(settings), self.schema, self.model, self.device, **options)
+
+    def job(self, records: int, round_number: int = 1, client: str = "a") -> Job:
+        if records not in self._shares:  # a GPU keeps the records of a share that it has seen
+            self._shares[records] = Share(self.records, torch.arange(records))
+        share = self._shares[records]
+        return Job(client, round_number, share, self.pool, {"a": share, "b": share})
 
     def train(self, trainer: Trainer, records: int, round_number: int = 1) -> Trained:
-        share = Share(self.records, torch.arange(records))
-        everyone = {"a": share, "b": share}
-        return trainer.train("a", round_number, share, self.pool, everyone, lambda: False)
+        return trainer.train(self.job(records, round_number))
 
 
 def trainer_turn(work: Workload, trainer: Trainer) -> Turn:

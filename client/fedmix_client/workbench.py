@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
 from fedmix_client.holdings import BenchmarkHoldings, Holdings, SiteHoldings
 from fedmix_client.plan import WorkerPlan
-from fedmix_client.training.trainer import Trained, Trainer
+from fedmix_client.training.lane import Job, Trained
+from fedmix_client.training.trainer import Trainer
 from fedmix_common.cores import available_cores
 from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
@@ -17,8 +19,8 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.models import build_model, resolve_factory
 from fedmix_common.tensors.bundle import Bundle, MalformedError, layout_difference
-from fedmix_common.tensors.changes import changes_from
-from fedmix_common.tensors.codec import layout_of, pack, parameter_names, unpack
+from fedmix_common.tensors.changes import changes_between, changes_from
+from fedmix_common.tensors.codec import layout_of, pack, parameter_names, runs, runs_of, unpack
 from fedmix_common.tensors.compression import compress
 from fedmix_common.tensors.grid import GridSum
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -68,10 +70,10 @@ class Workbench:
                 if schema
                 else BenchmarkHoldings(experiment, self._plan.benchmark_data)
             )
-            model = build_model(experiment, self._holdings.schema, self._factory)
-            self._layout = layout_of(model.state_dict())
-            self._parameters = parameter_names(model)
-            self._trainer = Trainer(experiment, self._holdings.schema, model, self._device)
+            make_model = partial(build_model, experiment, self._holdings.schema, self._factory)
+            self._trainer = Trainer(experiment, self._holdings.schema, make_model, self._device)
+            self._layout = layout_of(self._trainer.model.state_dict())
+            self._parameters = parameter_names(self._trainer.model)
             self._made_from = experiment, schema
         ready = pb.Ready(device=str(self._device), platform=self._platform())
         ready.MergeFrom(self._holdings.ready)
@@ -119,21 +121,30 @@ class Workbench:
     def _train(
         self, task: pb.Task, model: Bundle, pool: Means | None, interrupted: Callable[[], bool]
     ) -> Answer:
-        def train(client: str) -> tuple[Trained, int]:
-            share, everyone = self._holdings.share(client), self._holdings.everyone
-            trained = self._trainer.train(client, task.id.round, share, pool, everyone, interrupted)
-            return trained, len(share)
+        holdings = self._holdings
+        jobs = [
+            Job(client, task.id.round, holdings.share(client), pool, holdings.everyone)
+            for client in task.clients
+        ]
+        if len(jobs) > 1:
+            return self._train_and_sum(jobs, model, interrupted)
+        trained = self._trainer.train(jobs[0], interrupted)
+        update = pack(trained.state, model.layout)
+        if kind := self._experiment.aggregate.compress:
+            update = compress(model, changes_from(model, update), self._parameters, kind)
+        return pb.Result(records=len(jobs[0].share), loss=trained.loss), update
 
-        if len(task.clients) == 1:
-            trained, records = train(task.clients[0])
-            update = pack(trained.state, model.layout)
-            if kind := self._experiment.aggregate.compress:
-                update = compress(model, changes_from(model, update), self._parameters, kind)
-            return pb.Result(records=records, loss=trained.loss), update
-        total, losses = GridSum(model, self._experiment.clients_per_round), []
-        for trained, records in map(train, task.clients):
-            total.add(changes_from(model, pack(trained.state, model.layout)), records)
-            losses.append(trained.loss * records)
+    def _train_and_sum(
+        self, jobs: list[Job], model: Bundle, interrupted: Callable[[], bool]
+    ) -> Answer:
+        total, losses = GridSum(model, self._experiment.clients_per_round, self._device), []
+        layout, base = model.layout, [run.to(self._device) for run in runs(model)]
+
+        def add(job: Job, trained: Trained) -> None:
+            total.add(changes_between(layout, base, runs_of(trained.state, layout)), len(job.share))
+            losses.append(trained.loss * len(job.share))
+
+        self._trainer.train_all(jobs, add, interrupted)
         loss = math.fsum(losses) / total.records
         return pb.Result(records=total.records, loss=loss), total.bundle
 

@@ -39,8 +39,16 @@ def open_device(requested: str, slot: int = 0, *, hide_others: bool = False) -> 
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu_id(index, os.environ.get("CUDA_VISIBLE_DEVICES"))
         index = 0
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # repeatable matrix products
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # streams that can run at once
     torch.backends.cudnn.deterministic = True
     return torch.device("cuda", index)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain copy to a GPU would wait for all the work that is queued before it."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def describe_device(device: torch.device) -> str:

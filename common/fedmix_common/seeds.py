@@ -30,8 +30,12 @@ def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None
     """
     gpus = [device] if device is not None and device.type == "cuda" else []
     with _global_generator, torch.random.fork_rng(gpus, device_type="cuda"):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
+        seed_torch(seed, device)
         yield
+
+
+def seed_torch(seed: int, device: torch.device | None) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)

@@ -1,8 +1,11 @@
 """A trainer on a few records and a model small enough to check by hand."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
+from fedmix_client.training.lane import Job
 from fedmix_client.training.trainer import Trainer
 from fedmix_common.data.records import Records, Share
 from fedmix_common.data.schema import DataSchema
@@ -25,16 +28,16 @@ def random_share(count, shape, classes=2, seed=0):
     return share_of(x, torch.randint(classes, (count,), generator=generator))
 
 
-def trainer_of(settings, schema, make=None):
+def trainer_of(settings, schema, make=None, **options):
     """The trainer, and a model of its own with the same initial weights."""
     experiment = from_keys({"train.epochs": 1, "train.lr": 1.0, **settings})
     factory = make and (lambda shape, classes: make())
-    model, twin = (build_model(experiment, schema, factory) for _ in range(2))
-    return Trainer(experiment, schema, model, torch.device("cpu")), twin
+    make_model = partial(build_model, experiment, schema, factory)
+    return Trainer(experiment, schema, make_model, torch.device("cpu"), **options), make_model()
 
 
 def train(trainer, share, pool=None, everyone=None, client="a", round_number=1):
-    trained = trainer.train(client, round_number, share, pool, everyone, lambda: False)
+    trained = trainer.train(Job(client, round_number, share, pool, everyone))
     return {name: own.clone() for name, own in trained.state.items()}, trained.loss
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from fedmix_client.training.cut import cut_for
+from fedmix_client.training.lane import Job
 from fedmix_client.training.losses import EXPANSIONS
 from fedmix_client.training.methods import Mixing
 from fedmix_client.training.replay import cuda_graph, replayer
@@ -23,7 +23,7 @@ from fedmix_common.data.records import Means, Records, Share
 from fedmix_common.experiment.loading import from_keys
 from fedmix_common.models import build_model
 from support.networks import CARRIED, DIFFERENTIATED, Custom, applying, around
-from support.tiny import random_share, schema_of, share_of, train
+from support.tiny import random_share, schema_of, share_of, train, trainer_of
 
 CPU = torch.device("cpu")
 IMAGES = schema_of((2, 6, 6), 3, "image")
@@ -39,7 +39,7 @@ def history(make, settings, replay, schema=IMAGES, pool=POOL, shares=None):
     """Two rounds, each with its own client, rate, weights and ragged last batch."""
     experiment = from_keys(EVERYTHING | settings)
     model = build_model(experiment, schema, make and (lambda shape, classes: make()))
-    trainer = Trainer(experiment, schema, model, CPU, replay)
+    trainer = Trainer(experiment, schema, lambda: model, CPU, replay)
     shares = shares or [random_share(count, (2, 6, 6), 3, count) for count in (16, 27)]
     results, everyone = [], dict(zip("ab", shares, strict=True))
     for number, client in enumerate(everyone, 1):
@@ -152,11 +152,7 @@ def test_a_failed_attempt_does_not_change_a_later_client():
     def make():
         return around(nn.Dropout(0.3), Custom(lambda m, x: x if torch.rand(1) < 0.5 else x.tanh()))
 
-    experiment = from_keys(EVERYTHING)
-    fresh, used = (
-        Trainer(experiment, IMAGES, build_model(experiment, IMAGES, lambda *_: make()), CPU)
-        for _ in range(2)
-    )
+    fresh, used = (trainer_of(EVERYTHING, IMAGES, make)[0] for _ in range(2))
     share = random_share(60, (2, 6, 6), 3)
     train(used, share, POOL, client="b")
     torch.testing.assert_close(train(used, share, POOL), train(fresh, share, POOL), rtol=0, atol=0)
@@ -170,7 +166,7 @@ def test_a_step_on_another_device_needs_nothing_from_the_host(name, expand):
     schema = schema_of((2,), 3, "text") if is_text else IMAGES
     experiment = from_keys(EVERYTHING | {"model.name": name})
     cut = cut_for(experiment, schema, build_model(experiment, schema).to(meta))
-    steps = Steps(experiment, cut, "fp32", replay=False)
+    steps = Steps(experiment, cut, "fp32", verdicts=None)
     steps.start(1, Mixing(None, cut.encode_means, EXPANSIONS[expand]))
     with meta:
         x = torch.zeros(4, *schema.input_shape, dtype=torch.long if is_text else None)
@@ -186,22 +182,14 @@ def cuda_calls(monkeypatch):
     """Stands in for the few calls that capturing makes to CUDA, and lists them."""
     calls = []
 
-    @contextmanager
-    def graph(_graph, stream, **_):
-        calls.append("begin")
-        yield
-        calls.append("end")
-
-    def stream(name):
-        return SimpleNamespace(wait_stream=lambda other: calls.append(f"{name} waits"))
-
+    graph = SimpleNamespace(
+        capture_begin=lambda *_, **__: calls.append("begin"),
+        capture_end=lambda: calls.append("end"),
+        replay=lambda: calls.append("replay"),
+    )
     fakes = {
-        "Stream": lambda device: stream("side"),
-        "current_stream": lambda device: stream("main"),
-        "CUDAGraph": lambda: SimpleNamespace(replay=lambda: calls.append("replay")),
-        "graph": graph,
-        "device": nullcontext,
-        "stream": nullcontext,
+        "CUDAGraph": lambda: graph,
+        "graph_pool_handle": object,
         "get_sync_debug_mode": lambda: "usual",
         "set_sync_debug_mode": calls.append,
     }
@@ -212,13 +200,11 @@ def cuda_calls(monkeypatch):
 
 def test_a_capture_follows_a_warm_up_and_its_losses_do_not_overwrite_each_other(cuda_calls):
     loss = torch.zeros(())
-    replay = cuda_graph.capture(lambda: cuda_calls.append("step") or loss, CPU)
+    replay = cuda_graph.Graphs().capture(lambda: cuda_calls.append("step") or loss, CPU)
     first = replay()
     loss.add_(1)
     assert (first, replay()) == (0, 1)
-    assert ", ".join(cuda_calls) == (
-        "side waits, step, error, step, step, usual, begin, step, end, main waits, replay, replay"
-    )
+    assert ", ".join(cuda_calls) == "step, error, step, usual, begin, step, end, replay, replay"
 
 
 def test_a_failed_capture_is_followed_by_one_that_ends(cuda_calls):
@@ -227,8 +213,44 @@ def test_a_failed_capture_is_followed_by_one_that_ends(cuda_calls):
             raise RuntimeError("not permitted when stream is capturing")
 
     with pytest.raises(RuntimeError, match="not permitted"):
-        cuda_graph.capture(step, CPU)
-    assert cuda_calls[-4:] == ["begin", "begin", "end", "main waits"]
+        cuda_graph.Graphs().capture(step, CPU)
+    assert cuda_calls[-4:] == ["begin", "end", "begin", "end"]
+
+
+def side_by_side(make, lanes):
+    """Clients of unequal sizes, in two rounds. Also returns how many lanes they took."""
+    trainer, _ = trainer_of(EVERYTHING, IMAGES, make, lanes=lanes)
+    shares = [random_share(count, (2, 6, 6), 3, count) for count in (30, 47, 12, 25, 3)]
+    results = {}
+
+    def keep(job, trained):
+        state = {name: own.clone() for name, own in trained.state.items()}
+        results[job.client, job.round] = state, trained.loss
+
+    for number in (1, 2):
+        trainer.train_all([Job(str(len(each)), number, each, POOL) for each in shares], keep)
+        trainer.load(results["30", number][0])
+    return results, len(trainer.lanes)
+
+
+@pytest.mark.parametrize(
+    ("make", "lanes"),
+    [
+        (lambda: around(nn.BatchNorm2d(4), nn.Dropout(0.3)), 3),
+        (UNREPEATABLE["python's draws"], 1),
+    ],
+)
+def test_clients_side_by_side_get_the_weights_that_they_get_alone(make, lanes):
+    draws = torch.get_rng_state()
+    together, taken = side_by_side(make, 3)
+    torch.testing.assert_close(together, side_by_side(make, 1)[0], rtol=0, atol=0)
+    assert taken == lanes
+    assert torch.equal(draws, torch.get_rng_state())
+
+
+def test_a_factory_that_returns_one_module_gets_one_lane():
+    model = CARRIED["dropout"]()
+    assert side_by_side(lambda: model, 3)[1] == 1
 
 
 def test_only_a_clients_own_rows_are_kept_on_the_device_and_only_while_they_fit():

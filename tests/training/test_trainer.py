@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from fedmix_client.training import batches
 from fedmix_client.training.divergence import check_losses
+from fedmix_client.training.lane import Job
 from fedmix_client.training.trainer import Interrupted
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
@@ -134,7 +135,7 @@ def test_an_interruption_stops_between_steps():
     trainer, _ = trainer_of({}, IMAGES, CARRIED["smooth"])
     wanted = train(trainer, images(50), POOL)
     with pytest.raises(Interrupted):
-        trainer.train("a", 1, images(50), POOL, None, iter([False, False, True]).__next__)
+        trainer.train(Job("a", 1, images(50), POOL), iter([False, False, True]).__next__)
     torch.testing.assert_close(train(trainer, images(50), POOL), wanted, rtol=0, atol=0)
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmix_common.data.records import Records
+from fedmix_common.data.records import Share
 from fedmix_common.data.schema import DataSchema
+from fedmix_common.devices import to_device
 
 _VALUES_A_BLOCK = 2**20
 
@@ -42,12 +43,16 @@ class Preparer:
     device: torch.device
     augment: bool
 
-    def __call__(self, records: Records, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, share: Share, positions: Tensor, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
         """The model's inputs and the one-hot labels, on the device."""
-        x = self.schema.standardise(records.x.to(self.device))
-        labels = functional.one_hot(records.y, len(self.schema.classes))
+        records, rows = share.records, share.rows[positions]
+        stored = records.x[to_device(rows, records.x.device)]
+        x = self.schema.standardise(to_device(stored, self.device))
+        labels = functional.one_hot(records.y[rows], len(self.schema.classes))
         x = crop_and_flip(x, rng) if self.augment else x
-        return x.contiguous(), labels.to(self.device, torch.float32)
+        return x.contiguous(), to_device(labels.float(), self.device)
 
 
 def crop_and_flip(images: Tensor, rng: np.random.Generator) -> Tensor:
@@ -55,7 +60,7 @@ def crop_and_flip(images: Tensor, rng: np.random.Generator) -> Tensor:
     count, _, height, width = images.shape
     margin = max(1, min(height, width) // 8)
     draws = rng.integers([[2 * margin + 1], [2 * margin + 1], [2]], size=(3, count))
-    top, left, mirror = torch.from_numpy(draws).to(images.device)
+    top, left, mirror = to_device(torch.from_numpy(draws), images.device)
     windows = functional.pad(images, [margin] * 4).unfold(2, height, 1).unfold(3, width, 1)
     crops = windows[torch.arange(count, device=images.device), :, top, left]
     return torch.where(mirror.bool().view(-1, 1, 1, 1), crops.flip(3), crops)

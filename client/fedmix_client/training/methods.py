@@ -11,6 +11,7 @@ from fedmix_client.training.batches import Block, Preparer
 from fedmix_client.training.cut import Cut
 from fedmix_client.training.losses import EXPANSIONS, MixedLoss, mixup
 from fedmix_common.data.records import Means, Share
+from fedmix_common.devices import to_device
 from fedmix_common.errors import InputError
 
 
@@ -84,7 +85,7 @@ METHODS: dict[str, Callable[[Surroundings], Mixing | None]] = {
 
 def _with_records(around: Surroundings, source: Share, pick: Callable[[Tensor], Tensor]) -> Mixing:
     def draw(block: Block) -> tuple[list[Tensor], Tensor]:
-        x, labels = around.prepare(source.take(pick(block.positions)), around.rng)
+        x, labels = around.prepare(source, pick(block.positions), around.rng)
         return [x[batch] for batch in block.batches], labels
 
     return Mixing(draw, around.cut.encode_records, mixup)
@@ -100,6 +101,7 @@ def _with_means(around: Surroundings, loss: MixedLoss) -> Mixing | None:
         counts = sizes if around.mean_per_record else [1] * len(sizes)
         picks = torch.from_numpy(around.rng.integers(len(pool), size=sum(counts)))
         owners = picks if around.mean_per_record else picks.repeat_interleave(torch.tensor(sizes))
-        return list(pool.x[picks].to(device).split(counts)), pool.y[owners].to(device)
+        x, y = to_device(pool.x[picks], device), to_device(pool.y[owners], device)
+        return list(x.split(counts)), y
 
     return Mixing(draw, around.cut.encode_means, loss)

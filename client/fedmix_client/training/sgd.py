@@ -24,7 +24,7 @@ class Sgd:
     def start(self, round_number: int) -> None:
         """Begin a client's training, from the weights as they are."""
         rate = self._train.lr * self._train.lr_decay ** max(0, round_number - 1)
-        self._minus_rate.copy_(torch.tensor(-rate, dtype=torch.float64))
+        self._minus_rate.fill_(-rate)
         for weight, anchor in self._anchors.items():
             anchor.copy_(weight)
         for velocity in self.state:
@@ -56,5 +56,8 @@ class Sgd:
             torch._foreach_mul_(velocities, self._train.momentum)
             torch._foreach_add_(velocities, gradients)
             gradients = velocities
-        torch._foreach_addcmul_(weights, gradients, [self._minus_rate] * len(weights))
+        if self._minus_rate.is_cpu:
+            torch._foreach_addcmul_(weights, gradients, [self._minus_rate] * len(weights))
+        else:  # two kernels in all, where that would launch one a tensor
+            torch._foreach_add_(weights, torch._foreach_mul(gradients, self._minus_rate))
         return loss

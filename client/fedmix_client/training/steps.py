@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedmix_client.training.cut import Cut
 from fedmix_client.training.methods import Mixing
-from fedmix_client.training.replay import Replayer
+from fedmix_client.training.replay import Replayer, Verdicts
 from fedmix_client.training.replay.replayer import Step
 from fedmix_client.training.sgd import Sgd
 from fedmix_client.training.tangent import Lineariser, widen
@@ -19,12 +19,14 @@ from fedmix_common.experiment import Experiment
 class Steps:
     """Each step updates the model, and returns its loss without waiting for the device."""
 
-    def __init__(self, experiment: Experiment, cut: Cut, precision: str, replay: bool) -> None:
+    def __init__(
+        self, experiment: Experiment, cut: Cut, precision: str, verdicts: Verdicts | None
+    ) -> None:
         self._cut, self._precision, self._lam = cut, precision, experiment.method.lam
         self._optimiser = Sgd(cut.model, experiment.train, experiment.method.mu)
-        rows = experiment.train.batch_size if replay else None
-        self._plain = Replayer(lambda: self._plain_step, cut.model, self._optimiser.state, rows)
-        self._mixed = Replayer(self._make_mixed_step, cut.model, self._optimiser.state, rows)
+        shared = cut.model, self._optimiser.state, experiment.train.batch_size, verdicts
+        self._plain = Replayer(lambda: self._plain_step, *shared)
+        self._mixed = Replayer(self._make_mixed_step, *shared)
         self._mixing: Mixing | None = None
 
     @property

@@ -1,116 +1,106 @@
-"""One client's work in a round: its means, its local training and its evaluation."""
+"""A worker's part in a round: its clients' means, local training and evaluation."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedmix_client.training.batches import Block, Preparer, epoch_blocks
-from fedmix_client.training.cut import HiddenCut, cut_for
-from fedmix_client.training.divergence import check_losses
-from fedmix_client.training.methods import METHODS, Mixing, Surroundings
+from fedmix_client.training.cut import HiddenCut
+from fedmix_client.training.lane import Job, Lane, Trained, Training
 from fedmix_client.training.release import noise_pool, release_means
+from fedmix_client.training.replay import Verdicts
 from fedmix_client.training.resident import Resident, room_on
-from fedmix_client.training.steps import Steps
-from fedmix_client.training.targets import mixed_targets, plain_targets
-from fedmix_client.training.tuning import choose_precision, is_worth_replaying, takes_channels_last
-from fedmix_client.training.weights import GlobalWeights
+from fedmix_client.training.tuning import (
+    choose_precision,
+    count_lanes,
+    is_worth_replaying,
+    takes_channels_last,
+)
+from fedmix_client.training.weights import copy_by_name, share_memory, tensors_of
 from fedmix_common.data.records import Means, Share
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.evaluation import Score, evaluate
 from fedmix_common.experiment import Experiment
 from fedmix_common.models import mean_shape
 from fedmix_common.models.layers import example_batch
-from fedmix_common.seeds import derive_seed, random_for, seeded_torch
-
-# BatchNorm over fewer records can divide by almost zero, and one such step ruins a ResNet.
-_FEWEST_FOR_STATISTICS = 5
+from fedmix_common.seeds import random_for, seeded_torch
 
 
 class Interrupted(Exception):
     """The task was withdrawn, so training stopped between two steps."""
 
 
-@dataclass(frozen=True)
-class Trained:
-    state: Mapping[str, Tensor]  # may be the live model's, so valid until the trainer's next call
-    loss: float  # the objective's mean over the steps
-
-
 class Trainer:
-    """Trains any client from the loaded weights. It takes over `model`, and moves it."""
+    """Trains any client from the loaded weights.
+
+    One small batch leaves most of a GPU idle, so there clients train side by side, each on a lane
+    of its own. No client's result depends on the others, or on the number of `lanes`.
+    """
 
     def __init__(
         self,
         experiment: Experiment,
         schema: DataSchema,
-        model: nn.Module,
+        make_model: Callable[[], nn.Module],
         device: torch.device,
         replay: bool = True,
+        lanes: int | None = None,
     ) -> None:
         self._experiment, self._schema, self._device = experiment, schema, device
-        self._model = model.to(device)
-        if takes_channels_last(model):
-            model.to(memory_format=torch.channels_last)
-        self._cut = cut_for(experiment, schema, model)
-        self._prepare = Preparer(schema, device, experiment.train.augment)
-        self._batch_norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
-        fewest = min(_FEWEST_FOR_STATISTICS, experiment.train.batch_size)
-        self._fewest = fewest if self._batch_norms else 1
-        self._global = GlobalWeights(model)
+        self._make_model, self._most_lanes = make_model, lanes
+        self.model = self._placed(make_model())
+        # With the buffers outside the state_dict, which must not pass between clients either.
+        self._weights = {name: own.detach().clone() for name, own in tensors_of(self.model).items()}
         self._resident = Resident(device, room_on(device))
-        example = example_batch(schema, model)
-        self.precision = choose_precision(experiment.train, model, example)
-        replay = replay and is_worth_replaying(experiment.train, model, example)
-        self._steps = Steps(experiment, self._cut, self.precision, replay)
+        example = example_batch(schema, self.model)
+        self.precision = choose_precision(experiment.train, self.model, example)
+        replay = replay and is_worth_replaying(experiment.train, self.model, example)
+        self._verdicts: Verdicts | None = {} if replay else None
+        self.lanes = [self._lane(self.model)]
 
     @property
     def is_replaying(self) -> bool:
-        """Whether full batches are taken by a recorded step, which on a GPU is a CUDA graph."""
-        return self._steps.is_replaying
+        """Whether steps are taken by a recording, which on a GPU is a CUDA graph."""
+        return self.lanes[0].steps.is_replaying
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Set the round's global weights."""
-        self._global.load(state)
+        self.model.load_state_dict(state)  # checks names and shapes
+        loaded = tensors_of(self.model)
+        copy_by_name(self._weights, {name: loaded[name] for name in loaded.keys() & state.keys()})
 
-    def train(
+    def train(self, job: Job, interrupted: Callable[[], bool] = lambda: False) -> Trained:
+        results: list[Trained] = []
+        self.train_all([job], lambda _, trained: results.append(trained), interrupted)
+        return results[0]
+
+    def train_all(
         self,
-        client: str,
-        round_number: int,
-        share: Share,
-        pool: Means | None,
-        everyone: Mapping[str, Share] | None,
-        interrupted: Callable[[], bool],
-    ) -> Trained:
-        """Train from the global weights. The result does not depend on any earlier call."""
-        experiment, train = self._experiment, self._experiment.train
-        self._global.restore()
-        mixing = self._mixing(client, round_number, share, pool, everyone)
-        self._model.train()
-        if len(share) < self._fewest or train.batch_size == 1:
-            for layer in self._batch_norms:
-                layer.eval()
-        self._steps.start(round_number, mixing)
-        nearby, log_prior = self._resident.share(client, share), self._log_prior(share)
-        rng = random_for(experiment.seed, "batches", round_number, client)
-        total, steps = 0.0, 0
-        seed = derive_seed(experiment.seed, "train", round_number, client)
-        with seeded_torch(seed, self._device):
-            for block in self._blocks(len(share), rng):
-                x, labels = self._prepare(nearby.take(block.positions), rng)
-                losses = list(self._take_steps(mixing, block, x, labels, log_prior, interrupted))
-                values = torch.stack(losses).tolist()  # a GPU is awaited only between blocks
-                check_losses(values, experiment, client, round_number)
-                total, steps = total + sum(values), steps + len(values)
-        with torch.no_grad():  # no loss has seen the last step's result
-            if not torch.stack([own.sum() for own in self._model.parameters()]).isfinite().all():
-                check_losses([math.nan], experiment, client, round_number)
-        state = {name: own.contiguous() for name, own in self._model.state_dict().items()}
-        return Trained(state, total / max(1, steps))
+        jobs: Sequence[Job],
+        deliver: Callable[[Job, Trained], None],
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Train each job from the global weights, and deliver the results as they come."""
+        waiting = deque(self._readied(job) for job in jobs)
+        active: dict[Lane, tuple[Job, Training]] = {}
+        with seeded_torch(0, self._device):  # lanes seed themselves; this spares the caller's draws
+            try:
+                while waiting or active:
+                    self._add_lanes(len(waiting) + len(active))
+                    for lane in self.lanes:
+                        if waiting and lane not in active:
+                            job = waiting.popleft()
+                            active[lane] = job, lane.train(job, self._weights)
+                    for lane, (job, training) in list(active.items()):
+                        if trained := self._advance(lane, training, len(active) == 1, interrupted):
+                            del active[lane]
+                            deliver(job, trained)
+            finally:
+                for lane in active:
+                    lane.stream.drain()
 
     def means(
         self,
@@ -121,76 +111,55 @@ class Trainer:
         secret: np.random.Generator | None = None,
     ) -> Means:
         """What a client sends. A site gives its own `groups`, and may give its noise's source."""
-        encode = None
-        if isinstance(self._cut, HiddenCut):
-            self._global.restore()
-            encode = self._cut.encode_records
+        encode, lane = None, self.lanes[0]
+        if isinstance(lane.cut, HiddenCut):
+            lane.restore(self._weights)
+            encode = lane.cut.encode_records
         return release_means(
             self._experiment, self._schema, client, round_number, share, encode, groups, secret
         )
 
     def evaluate(self, share: Share) -> Score:
         """The score of the global weights."""
-        self._global.restore()
-        return evaluate(self._model, self._schema, share)
+        self.lanes[0].restore(self._weights)
+        return evaluate(self.model, self._schema, share)
 
-    def _mixing(
-        self,
-        client: str,
-        round_number: int,
-        share: Share,
-        pool: Means | None,
-        everyone: Mapping[str, Share] | None,
-    ) -> Mixing | None:
-        experiment, method = self._experiment, self._experiment.method
-        rng = random_for(experiment.seed, "mixing", round_number, client)
+    @staticmethod
+    def _advance(
+        lane: Lane, training: Training, to_the_end: bool, interrupted: Callable[[], bool]
+    ) -> Trained | None:
+        with lane.stream:
+            while not interrupted():
+                if (trained := next(training)) or not to_the_end:
+                    return trained
+        raise Interrupted
+
+    def _readied(self, job: Job) -> Job:
+        """With its records on the device, and with the pool that the paper's controls ask for."""
+        experiment, pool = self._experiment, job.pool
         if experiment.means.source == "own":
-            pool = self.means(client, round_number if method.layer else 0, share)
+            pool = self.means(job.client, job.round if experiment.method.layer else 0, job.share)
         elif experiment.means.source == "noise":
-            shape = mean_shape(experiment, self._schema, self._model)
+            rng = random_for(experiment.seed, "noise pool", job.round, job.client)
+            shape = mean_shape(experiment, self._schema, self.model)
             pool = noise_pool(experiment, self._schema, shape, rng)
-        around = Surroundings(
-            client=client,
-            share=self._resident.share(client, share),
-            pool=pool,
-            everyone=everyone,
-            expand=method.expand,
-            cut=self._cut,
-            prepare=self._prepare,
-            mean_per_record=bool(self._batch_norms),  # it would cancel what a whole batch shares
-            rng=rng,
-        )
-        return METHODS[method.name](around) if method.lam else None
+        return replace(job, share=self._resident.share(job.client, job.share), pool=pool)
 
-    def _blocks(self, count: int, rng: np.random.Generator) -> Iterator[Block]:
-        train = self._experiment.train
-        width = math.prod(self._schema.input_shape) + len(self._schema.classes)
-        for _ in range(train.epochs):
-            yield from epoch_blocks(count, train.batch_size, width, rng, self._fewest)
+    def _add_lanes(self, wanted: int) -> None:
+        # A model that can be replayed is known to keep no state and make no draws in Python.
+        if wanted <= len(self.lanes) or not self.is_replaying:
+            return
+        self._most_lanes = self._most_lanes or count_lanes(self._device)
+        while len(self.lanes) < min(wanted, self._most_lanes):
+            model = self._placed(self._make_model())
+            if share_memory(model, self.model):  # the factory hands out the same layers again
+                self._most_lanes = len(self.lanes)
+            else:
+                self.lanes.append(self._lane(model))
 
-    def _take_steps(
-        self,
-        mixing: Mixing | None,
-        block: Block,
-        x: Tensor,
-        labels: Tensor,
-        log_prior: Tensor | None,
-        interrupted: Callable[[], bool],
-    ) -> Iterator[Tensor]:
-        plain = plain_targets(labels, log_prior)
-        if mixing:
-            foreign, foreign_labels = mixing.draw(block)
-            mixed = mixed_targets(labels, foreign_labels, self._experiment.method.lam, log_prior)
-        for step, batch in enumerate(block.batches):
-            if interrupted():
-                raise Interrupted
-            if mixing:
-                yield self._steps.mixed(x[batch], foreign[step], mixed.take(batch))
-            if not mixing or isinstance(self._cut, HiddenCut):
-                yield self._steps.plain(x[batch], plain.take(batch))
+    def _placed(self, model: nn.Module) -> nn.Module:
+        model.to(self._device)
+        return model.to(memory_format=torch.channels_last) if takes_channels_last(model) else model
 
-    def _log_prior(self, share: Share) -> Tensor | None:
-        if not self._experiment.train.logit_adjust:
-            return None
-        counts = share.records.y[share.rows].bincount(minlength=len(self._schema.classes))
-        return (counts / len(share) + 0.01).log().to(self._device)
+    def _lane(self, model: nn.Module) -> Lane:
+        return Lane(self._experiment, self._schema, model, self.precision, self._verdicts)

@@ -8,6 +8,7 @@ from fedmix_common.models.layers import inspecting, multiply_adds
 
 _HEAVY_STEP = 10**9  # multiply-adds in a batch's forward pass; from here, kernels are all the cost
 _USES_OF_A_WEIGHT = 200  # in that pass; with fewer, converting weights eats what bf16 gains
+_MOST_LANES = 16
 
 
 def choose_precision(train: Train, model: nn.Module, example: Tensor) -> str:
@@ -30,6 +31,14 @@ def choose_precision(train: Train, model: nn.Module, example: Tensor) -> str:
 
 def is_worth_replaying(train: Train, model: nn.Module, example: Tensor) -> bool:
     return not example.is_cpu or train.batch_size * multiply_adds(model, example) < _HEAVY_STEP
+
+
+def count_lanes(device: torch.device) -> int:
+    """How many clients may train side by side, once one has shown the memory that it takes."""
+    if device.type != "cuda":
+        return 1
+    spare = torch.cuda.mem_get_info(device)[0] // 4  # other workers may share the card
+    return min(_MOST_LANES, 1 + spare // torch.cuda.memory_reserved(device))
 
 
 def takes_channels_last(model: nn.Module) -> bool:

@@ -6,6 +6,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from fedmix_common.devices import to_device
 from fedmix_common.errors import InputError
 
 PIXEL_BOUNDS = (0.0, 255.0)
@@ -52,8 +53,8 @@ class DataSchema(BaseModel):
         if self.kind == "text":
             return x.long()
         shape = (-1, *[1] * (len(self.input_shape) - 1))
-        mean = torch.tensor(self.mean, device=x.device).view(shape)
-        std = torch.tensor(self.std, device=x.device).view(shape)
+        mean = to_device(torch.tensor(self.mean), x.device).view(shape)
+        std = to_device(torch.tensor(self.std), x.device).view(shape)
         scaled = x.to(torch.float32, copy=True).sub_(mean).div_(std)
         return scaled.clamp_(-self.clip, self.clip) if self.clip else scaled
 

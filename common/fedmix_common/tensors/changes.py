@@ -24,8 +24,15 @@ class Change:
 
 def changes_from(base: Bundle, update: Bundle) -> list[Change]:
     """Subtract `base` from `update`, whose buffer is used up. Refuses NaN and infinity."""
+    return changes_between(base.layout, runs(base), runs(update))
+
+
+def changes_between(
+    layout: Layout, base: Sequence[Tensor], update: Sequence[Tensor]
+) -> list[Change]:
+    """The same for each dtype's flat run of values, on any device."""
     changes, offset = [], 0
-    for old, new in zip(runs(base), runs(update), strict=True):
+    for old, new in zip(base, update, strict=True):
         if old.is_floating_point():
             values = new.to(torch.promote_types(old.dtype, torch.float32)).sub_(old)
         else:
@@ -37,7 +44,7 @@ def changes_from(base: Bundle, update: Bundle) -> list[Change]:
             largest = magnitude(values.masked_fill_(~old.isfinite(), 0))
         if not math.isfinite(largest):
             position = offset + int((~values.isfinite()).byte().argmax())
-            raise DivergedError(f"{_name_at(base.layout, position)!r} holds NaN or infinity")
+            raise DivergedError(f"{_name_at(layout, position)!r} holds NaN or infinity")
         changes.append(Change(values, largest))
         offset += len(values)
     return changes
@@ -58,7 +65,7 @@ def moved(base: Bundle, totals: Sequence[Tensor], divisors: Sequence[float]) -> 
 
 
 def magnitude(values: Tensor) -> float:
-    lowest, highest = values.aminmax()
+    lowest, highest = torch.stack(values.aminmax()).tolist()
     return max(-float(lowest), float(highest))  # both are NaN if any value is
 
 

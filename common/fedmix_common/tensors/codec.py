@@ -53,6 +53,13 @@ def runs(bundle: Bundle) -> list[Tensor]:
     return [_view(bundle, *place) for place in _run_places(bundle.layout)]
 
 
+@torch.no_grad()
+def runs_of(tensors: Mapping[str, Tensor], layout: Layout) -> list[Tensor]:
+    """A copy of what `runs(pack(tensors))` holds, which stays on the tensors' device."""
+    by_dtype = groupby((spec for spec in layout if spec.values), key=lambda spec: spec.dtype)
+    return [torch.cat([tensors[spec.name].flatten() for spec in run]) for _, run in by_dtype]
+
+
 @lru_cache(maxsize=8)
 def _places(layout: Layout) -> list[tuple[str, tuple[int, ...], _Place]]:
     offsets = accumulate((spec.nbytes for spec in layout), initial=0)

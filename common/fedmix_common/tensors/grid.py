@@ -24,15 +24,19 @@ class GridSum:
     depend on what came before it.
     """
 
-    def __init__(self, base: Bundle, cohort: int) -> None:
-        self.bundle = Bundle.empty(sum_layout(base.layout))
+    def __init__(self, base: Bundle, cohort: int, device: torch.device | None = None) -> None:
         self.records = 0
         self._base = base
         self._room = _CAPACITY / cohort
-        self._sum = runs(self.bundle)[0].zero_()
+        self._sum = torch.zeros(sum_layout(base.layout)[0].shape, dtype=torch.int64, device=device)
+        self._block = BLOCK if self._sum.is_cpu else len(self._sum)
         base_runs = runs(base)
         self._totals = self._sum.split([len(run) for run in base_runs])
         self._scales = [_STEPS_A_UNIT if run.is_floating_point() else 1 for run in base_runs]
+
+    @property
+    def bundle(self) -> Bundle:
+        return Bundle(sum_layout(self._base.layout), self._sum.cpu().view(torch.uint8).numpy())
 
     def add(self, changes: Sequence[Change], records: int) -> None:
         """Fold in one update, whose values are used up."""
@@ -40,7 +44,8 @@ class GridSum:
             if change.largest * scale * records > self._room:
                 raise DivergedError(f"a weight moved by {change.largest:.3g}, too far to sum")
         for change, scale, total in zip(changes, self._scales, self._totals, strict=True):
-            for values, part in zip(change.values.split(BLOCK), total.split(BLOCK), strict=True):
+            blocks = change.values.split(self._block), total.split(self._block)
+            for values, part in zip(*blocks, strict=True):
                 part.add_(values.mul_(scale * records).round_().to(torch.int64))
         self.records += records
 

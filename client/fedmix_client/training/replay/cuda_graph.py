@@ -1,37 +1,56 @@
 """A step as a CUDA graph, which launches all of its kernels in one call."""
 
+import gc
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 
-def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """Each replay draws from the generator's seed and position at that time, as `step` would."""
-    side = torch.cuda.Stream(device)
-    side.wait_stream(torch.cuda.current_stream(device))
-    graph = torch.cuda.CUDAGraph()
-    try:
-        # Our own `stream` puts the usual stream back, which `graph` does not when it fails.
-        with torch.cuda.device(device), torch.cuda.stream(side):
-            _warm_up(step)
-            try:
-                with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-                    loss = step()
-            except RuntimeError:
-                # Until some capture ends well, the generator may refuse to draw outside one.
-                with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
-                    torch.zeros(1, device=device)
-                raise
-    finally:
-        torch.cuda.current_stream(device).wait_stream(side)
+class Graphs:
+    """Captures on the current stream, which must be the same each time and not the default one."""
 
-    def replay() -> Tensor:
-        graph.replay()
-        return loss.clone()  # the next replay writes over it
+    def __init__(self) -> None:
+        # Freeing a graph frees its stream's cuBLAS workspace, which the stream's other graphs use.
+        self._kept: list[torch.cuda.CUDAGraph] = []
+        self._pool = torch.cuda.graph_pool_handle()  # they take turns, so they can share memory
 
-    return replay
+    def capture(self, step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+        """Each replay draws from the generator's seed and position then, as `step` would."""
+        _warm_up(step)
+        try:
+            graph, loss = self._captured(step)
+        except Exception:
+            # Until some capture ends well, the generator may refuse to draw outside one.
+            self._pool = torch.cuda.graph_pool_handle()
+            self._captured(lambda: torch.zeros(1, device=device))
+            raise
+
+        def replay() -> Tensor:
+            graph.replay()
+            return loss.clone()  # the next replay writes over it
+
+        return replay
+
+    def _captured(self, step: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        """`torch.cuda.graph` would wait for every stream, and empty the allocator's cache."""
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        self._kept.append(graph)
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        gc.disable()  # an older graph must not be freed during a capture
+        try:
+            loss = step()
+        except BaseException:
+            with suppress(RuntimeError):
+                graph.capture_end()
+            raise
+        finally:
+            if was_collecting:
+                gc.enable()
+        graph.capture_end()
+        return graph, loss
 
 
 def _warm_up(step: Callable[[], Tensor]) -> None:
@@ -42,7 +61,6 @@ def _warm_up(step: Callable[[], Tensor]) -> None:
         warnings.filterwarnings("ignore", "Synchronization debug mode")
         torch.cuda.set_sync_debug_mode("error")
         try:
-            step()
             step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)

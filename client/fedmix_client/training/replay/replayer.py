@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmix_client.training.draws import Draws
-from fedmix_client.training.replay import cuda_graph
+from fedmix_client.training.replay.cuda_graph import Graphs
 from fedmix_client.training.replay.screening import Unrepeatable, record
 from fedmix_client.training.weights import copy_by_name, tensors_of
 from fedmix_common.seeds import seeded_torch
@@ -18,6 +18,8 @@ _GPU_TOLERANCE = 1e-3  # of a tensor's change, since some GPU kernels add in no 
 _TRIAL_SEED = 0  # the trial is undone, so its draws reach no result
 
 Step = Callable[..., Tensor]  # from input tensors to the loss; it updates the weights in place
+# Whether a step may be replayed, by its inputs' shapes. Copies of a model share them.
+Verdicts = dict[tuple[torch.Size, ...], bool]
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,9 @@ class _Recording:
 class Replayer:
     """One kind of step, which changes only the model and `state`.
 
-    Batches of `rows` records are replayed, from the first. So how a step is taken never depends on
-    what was trained before. Whatever differs between steps must be among their input tensors.
+    Batches of `rows` records are replayed, from the first, and on a GPU batches of any size. So how
+    a step is taken never depends on what was trained before. Whatever differs between steps must be
+    among their input tensors. Without `verdicts`, nothing is replayed.
     """
 
     def __init__(
@@ -42,9 +45,12 @@ class Replayer:
         make_step: Callable[[], Step],
         model: nn.Module,
         state: Sequence[Tensor],
-        rows: int | None,
+        rows: int,
+        verdicts: Verdicts | None,
     ) -> None:
         self._make_step, self._model, self._state, self._rows = make_step, model, state, rows
+        self._verdicts = verdicts
+        self._graphs: Graphs | None = None
         self._recordings: dict[tuple[torch.Size, ...], _Recording | None] = {}
         self._usual: dict[int, Step] = {}
 
@@ -58,26 +64,32 @@ class Replayer:
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         rows = inputs[0].shape[0]
-        if rows == self._rows:
+        if self._verdicts is not None and (rows == self._rows or inputs[0].is_cuda):
             shapes = tuple(each.shape for each in inputs)
             if shapes not in self._recordings:
-                self._recordings[shapes] = self._try_recording(inputs)
+                self._recordings[shapes] = self._try_recording(inputs, self._verdicts.get(shapes))
+                self._verdicts.setdefault(shapes, bool(self._recordings[shapes]))
             if recording := self._recordings[shapes]:
                 return recording(*inputs)
         if rows not in self._usual:
             self._usual[rows] = self._make_step()
         return self._usual[rows](*inputs)
 
-    def _try_recording(self, inputs: Sequence[Tensor]) -> _Recording | None:
+    def _try_recording(self, inputs: Sequence[Tensor], verdict: bool | None) -> _Recording | None:
+        if verdict is False:
+            return None
         device, step = inputs[0].device, self._make_step()
         fixed = [each.clone() for each in inputs]
         start = _Snapshot(self._model, self._state, device)
         try:
-            run = record(lambda: step(*fixed), self._model, device).function()
+            if verdict is None or device.type != "cuda":
+                run = record(lambda: step(*fixed), self._model, device).function()
             if device.type == "cuda":
-                run = cuda_graph.capture(lambda: step(*fixed), device)
+                self._graphs = self._graphs or Graphs()
+                run = self._graphs.capture(lambda: step(*fixed), device)
             recording = _Recording(fixed, run)
-            _verify(recording, step, inputs, start)
+            if verdict is None:
+                _verify(recording, step, inputs, start)
         except Exception as error:  # if the fault is the model's, it recurs in the usual step
             _log.debug("Steps are not replayed: %r", error)
             return None

@@ -1,0 +1,142 @@
+"""One copy of the model, on which one client at a time trains."""
+
+import math
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedmix_client.training.batches import Block, Preparer, epoch_blocks
+from fedmix_client.training.cut import HiddenCut, cut_for
+from fedmix_client.training.divergence import check_losses
+from fedmix_client.training.methods import METHODS, Mixing, Surroundings
+from fedmix_client.training.replay import Verdicts
+from fedmix_client.training.steps import Steps
+from fedmix_client.training.stream import Stream
+from fedmix_client.training.targets import mixed_targets, plain_targets
+from fedmix_client.training.weights import copy_by_name, tensors_of
+from fedmix_common.data.records import Means, Share
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.devices import to_device
+from fedmix_common.experiment import Experiment
+from fedmix_common.seeds import derive_seed, random_for, seed_torch
+
+# BatchNorm over fewer records can divide by almost zero, and one such step ruins a ResNet.
+_FEWEST_FOR_STATISTICS = 5
+_STEPS_UNREAD = 250  # reading losses waits for a GPU, so it is done seldom
+
+
+@dataclass(frozen=True)
+class Job:
+    client: str
+    round: int
+    share: Share
+    pool: Means | None = None
+    everyone: Mapping[str, Share] | None = None
+
+
+@dataclass(frozen=True)
+class Trained:
+    state: Mapping[str, Tensor]  # the live model's, so valid until more is trained
+    loss: float  # the objective's mean over the steps
+
+
+Training = Generator[Trained | None, None, None]  # None after each step, and the result at the end
+
+
+class Lane:
+    def __init__(
+        self,
+        experiment: Experiment,
+        schema: DataSchema,
+        model: nn.Module,
+        precision: str,
+        verdicts: Verdicts | None,
+    ) -> None:
+        self._experiment, self._schema, self.model = experiment, schema, model
+        self._device = next(model.parameters()).device
+        self.cut = cut_for(experiment, schema, model)
+        self.steps = Steps(experiment, self.cut, precision, verdicts)
+        self.stream = Stream(self._device)
+        self._prepare = Preparer(schema, self._device, experiment.train.augment)
+        self._batch_norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
+        fewest = min(_FEWEST_FOR_STATISTICS, experiment.train.batch_size)
+        self._fewest = fewest if self._batch_norms else 1
+
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        copy_by_name(tensors_of(self.model), weights)
+
+    def train(self, job: Job, weights: Mapping[str, Tensor]) -> Training:
+        """Advance it only inside `self.stream`. The result does not depend on earlier work."""
+        self.stream.follow()
+        self.restore(weights)
+        self.model.train()
+        if len(job.share) < self._fewest or self._experiment.train.batch_size == 1:
+            for layer in self._batch_norms:
+                layer.eval()
+        total, steps, unread = 0.0, 0, []
+        for loss in self._take_steps(job):
+            unread.append(loss)
+            steps += 1
+            if len(unread) == _STEPS_UNREAD:
+                total, unread = total + (yield from self._read(unread, job)), []
+            yield None
+        total += yield from self._read(unread, job)
+        with torch.no_grad():  # no loss has seen the last step's result
+            if not torch.stack([own.sum() for own in self.model.parameters()]).isfinite().all():
+                check_losses([math.nan], self._experiment, job.client, job.round)
+        yield Trained(self.model.state_dict(), total / max(1, steps))
+
+    def _read(self, losses: list[Tensor], job: Job) -> Generator[None, None, float]:
+        while self.stream.is_busy():
+            yield None  # other lanes are fed meanwhile
+        values = torch.stack(losses).tolist() if losses else []
+        check_losses(values, self._experiment, job.client, job.round)
+        return math.fsum(values)
+
+    def _take_steps(self, job: Job) -> Iterator[Tensor]:
+        experiment, mixing, log_prior = self._experiment, self._mixing(job), self._log_prior(job)
+        self.steps.start(job.round, mixing)
+        rng = random_for(experiment.seed, "batches", job.round, job.client)
+        seed_torch(derive_seed(experiment.seed, "train", job.round, job.client), self._device)
+        for block in self._blocks(len(job.share), rng):
+            x, labels = self._prepare(job.share, block.positions, rng)
+            plain = plain_targets(labels, log_prior)
+            if mixing:
+                foreign, foreign_labels = mixing.draw(block)
+                mixed = mixed_targets(labels, foreign_labels, experiment.method.lam, log_prior)
+            for step, batch in enumerate(block.batches):
+                if mixing:
+                    yield self.steps.mixed(x[batch], foreign[step], mixed.take(batch))
+                if not mixing or isinstance(self.cut, HiddenCut):
+                    yield self.steps.plain(x[batch], plain.take(batch))
+
+    def _mixing(self, job: Job) -> Mixing | None:
+        method = self._experiment.method
+        around = Surroundings(
+            client=job.client,
+            share=job.share,
+            pool=job.pool,
+            everyone=job.everyone,
+            expand=method.expand,
+            cut=self.cut,
+            prepare=self._prepare,
+            mean_per_record=bool(self._batch_norms),  # it would cancel what a whole batch shares
+            rng=random_for(self._experiment.seed, "mixing", job.round, job.client),
+        )
+        return METHODS[method.name](around) if method.lam else None
+
+    def _blocks(self, count: int, rng: np.random.Generator) -> Iterator[Block]:
+        train = self._experiment.train
+        width = math.prod(self._schema.input_shape) + len(self._schema.classes)
+        for _ in range(train.epochs):
+            yield from epoch_blocks(count, train.batch_size, width, rng, self._fewest)
+
+    def _log_prior(self, job: Job) -> Tensor | None:
+        if not self._experiment.train.logit_adjust:
+            return None
+        counts = job.share.records.y[job.share.rows].bincount(minlength=len(self._schema.classes))
+        return to_device((counts / len(job.share) + 0.01).log(), self._device)
