@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,9 @@ class Score:
     records: int
     correct: int
     loss_sum: float
+    # These stay on the machine that scored: a site sends only the totals.
+    records_by_class: tuple[int, ...] = field(default=(), repr=False)
+    correct_by_class: tuple[int, ...] = field(default=(), repr=False)
 
     @property
     def accuracy(self) -> float:
@@ -69,4 +72,6 @@ def evaluate(model: nn.Module, schema: DataSchema, share: Share) -> Score:
     logits = torch.cat(list(logits_of(model, schema, share)))
     labels = share.records.y[share.rows]
     loss_sum = functional.cross_entropy(logits, labels, reduction="sum")
-    return Score(len(labels), int((logits.argmax(1) == labels).sum()), float(loss_sum))
+    hits = labels[logits.argmax(1) == labels]
+    by_class = (tuple(y.bincount(minlength=len(schema.classes)).tolist()) for y in (labels, hits))
+    return Score(len(labels), len(hits), float(loss_sum), *by_class)

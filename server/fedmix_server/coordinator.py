@@ -51,7 +51,7 @@ class Coordinator:
         folder.update(data_schema=schema)
         parameters = parameter_names(model)
         shape = await compute(mean_shape, experiment, schema, model)
-        exchange = Exchange(self._population, shape, len(schema.classes))
+        exchange = Exchange(self._population, shape, schema, folder.details)
         recorder = Recorder(experiment, folder, model.to(device), schema, test, on_round)
         try:
             if state.round < experiment.rounds:
@@ -81,9 +81,10 @@ class Coordinator:
         stage = population.stage("train", number, cohort)
         updates = UpdateCollector(experiment, state.weights, parameters, stage)
         await federation.gather(stage, updates, [model, *pool])
-        state = await federation.compute(
-            lambda: advance(state, updates.rule.result(), parameters, experiment.aggregate)
-        )
+        with federation.meter.timing("aggregate"):
+            state = await federation.compute(
+                lambda: advance(state, updates.rule.result(), parameters, experiment.aggregate)
+            )
         metrics = RoundMetrics(
             round=number,
             loss=updates.loss,
@@ -119,7 +120,9 @@ class Coordinator:
                 self._federation.abort(error)
 
         if self._recorded:
-            await asyncio.shield(self._recorded)
+            with self._federation.meter.timing("record"):
+                await asyncio.shield(self._recorded)
+        self._federation.meter.close_round(metrics)
         loop = asyncio.get_running_loop()
         self._recorded = loop.run_in_executor(self._recording, recorder.record, state, metrics)
         self._recorded.add_done_callback(stop_on_error)

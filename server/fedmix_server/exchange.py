@@ -8,6 +8,7 @@ import numpy as np
 
 from fedmix_common import limits
 from fedmix_common.data.records import Means
+from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.tensors.bundle import Bundle, size_of
 from fedmix_common.tensors.codec import pack
@@ -15,18 +16,24 @@ from fedmix_server.aggregation.pool import make_pool
 from fedmix_server.collectors import MeansCollector, means_layout
 from fedmix_server.members import Shipment
 from fedmix_server.population.base import Population
+from fedmix_server.storage.details import Details
 
 log = logging.getLogger("fedmix")
 
 _MOST_DEVIATIONS = 20.0  # inputs are standardised
+_LEAST_GROUP_SHOWN = 10
 
 
 class Exchange:
-    def __init__(self, population: Population, shape: tuple[int, ...], classes: int) -> None:
+    def __init__(
+        self, population: Population, shape: tuple[int, ...], schema: DataSchema, details: Details
+    ) -> None:
         self._population = population
         self._experiment = population.experiment
         self._shape = shape
-        self._classes = classes
+        self._classes = len(schema.classes)
+        self._are_images = schema.kind == "image" and not self._experiment.method.layer
+        self._details = details
         self._parts: dict[tuple[str, ...], Means] = {}
         self._bundle: Bundle | None = None
         self._shipments: list[Shipment] = []
@@ -74,7 +81,7 @@ class Exchange:
         return [(site,) for site in self._population.federation.revoked if (site,) in self._parts]
 
     def _rebuild(self) -> None:
-        bundle = Bundle.empty(())
+        bundle, pool = Bundle.empty(()), None
         if self._parts:
             experiment = self._experiment
             pool = make_pool(list(self._parts.values()), experiment.seed, experiment.means.fold)
@@ -85,6 +92,17 @@ class Exchange:
             bundle = pack({"x": pool.x, "y": pool.y})
         if not (self._bundle and np.array_equal(self._bundle.buffer, bundle.buffer)):
             self._bundle, self._shipments = bundle, [Shipment("pool", bundle)]
+            if self._are_images and self._hides_records():
+                self._details.save_means(pool)
+
+    def _hides_records(self) -> bool:
+        """People share run folders, and no site's floor guards a benchmark on their own files."""
+        if self._experiment.data.source != "files":
+            return True
+        rules, smallest = self._experiment.means, min(self._population.roster().values())
+        if rules.group_size != "all":
+            smallest = min(smallest, rules.group_size)
+        return rules.grouping == "random" and smallest >= _LEAST_GROUP_SHOWN
 
     def _check_size(self, clients: Sequence[str]) -> None:
         size, roster = self._experiment.means.group_size, self._population.roster()

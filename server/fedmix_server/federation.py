@@ -18,6 +18,7 @@ from fedmix_common.tensors.bundle import Bundle, Layout
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.collectors import Collector
 from fedmix_server.members import Member, Members, Shipment, finish_message
+from fedmix_server.progress.meter import Meter
 from fedmix_server.rounds.crew import Attempt, Crew
 from fedmix_server.rounds.stage import Stage
 from fedmix_server.waiting import WaitNotice
@@ -45,6 +46,8 @@ class Federation:
         self.crew = Crew(time.monotonic)
         self.farewell: pb.CoordinatorMessage | None = None  # set once the run is over
         self.revoked: set[str] = set()  # sites whose invites have ended
+        self.waiting_for: str | None = None
+        self.meter = Meter()
         self._run_id = run_id
         self._executor = executor
         self._stage: Stage | None = None
@@ -103,6 +106,7 @@ class Federation:
         return False
 
     async def deliver(self, attempt: Attempt, result: pb.Result, bundle: Bundle) -> None:
+        self.meter.count(_PRODUCTS[attempt.kind], len(bundle.buffer))
         if not self._wants(attempt):
             self._release(attempt)
             return
@@ -132,9 +136,10 @@ class Federation:
             if self._fatal:
                 raise self._fatal
             self._dismiss_revoked()
-            if (reason := obstacle()) is None:
+            self.waiting_for = obstacle()
+            if self.waiting_for is None:
                 return
-            notice.update(reason)
+            notice.update(self.waiting_for)
             tick = asyncio.get_running_loop().call_later(_TICK, self.notify)
             await self._changed.wait()
             tick.cancel()
@@ -154,7 +159,8 @@ class Federation:
 
         self._stage, self._collector = stage, collector
         try:
-            await self.wait_for(step)
+            with self.meter.timing(stage.kind):
+                await self.wait_for(step)
         finally:
             self._stage = self._collector = None
             self._cancel_unwanted()
@@ -188,7 +194,7 @@ class Federation:
     def _send_task(self, attempt: Attempt, shipments: Sequence[Shipment]) -> None:
         member = self.members.present[attempt.worker]
         for shipment in shipments:
-            member.ship(shipment)
+            self.meter.count(shipment.kind, member.ship(shipment))
         task = pb.Task(
             id=self._task_id(attempt),
             kind=_KINDS[attempt.kind],

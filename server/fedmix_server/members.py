@@ -22,6 +22,7 @@ class Shipment:
     def __init__(self, kind: str, bundle: Bundle) -> None:
         self.kind = kind
         self.serial = next(_serials)
+        self.size = len(bundle.buffer)
         header = pb.CoordinatorMessage()
         getattr(header, kind).CopyFrom(manifest_of(bundle.layout))
         self.messages = list(messages_of(header, bundle))
@@ -34,6 +35,7 @@ class Member:
     token_digest: str
     host: str
     slot: int
+    device: str | None = None  # known once it is ready
     serial: int = field(default_factory=lambda: next(_serials))
     outbox: asyncio.Queue[Sequence[pb.CoordinatorMessage]] = field(default_factory=asyncio.Queue)
     holds: dict[str, int] = field(default_factory=dict)  # the serial of each kind of shipment
@@ -42,10 +44,13 @@ class Member:
     def send(self, message: pb.CoordinatorMessage) -> None:
         self.outbox.put_nowait([message])
 
-    def ship(self, shipment: Shipment) -> None:
-        if self.holds.get(shipment.kind) != shipment.serial:
-            self.holds[shipment.kind] = shipment.serial
-            self.outbox.put_nowait(shipment.messages)
+    def ship(self, shipment: Shipment) -> int:
+        """Returns the bytes sent: none, if the worker holds them already."""
+        if self.holds.get(shipment.kind) == shipment.serial:
+            return 0
+        self.holds[shipment.kind] = shipment.serial
+        self.outbox.put_nowait(shipment.messages)
+        return shipment.size
 
 
 def finish_message(error: FedmixError | None) -> pb.CoordinatorMessage:

@@ -77,3 +77,5 @@ class Recorder:
                 + likely_cause(self._experiment)
             )
         metrics.accuracy, metrics.test_loss = score.accuracy, score.loss
+        if state.round == self._experiment.rounds:
+            self._folder.details.save_class_scores(state.round, score)

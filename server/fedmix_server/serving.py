@@ -21,6 +21,8 @@ from fedmix_server.members import Members
 from fedmix_server.population.base import Population
 from fedmix_server.population.benchmark import BenchmarkPopulation
 from fedmix_server.population.sites import SitesPopulation
+from fedmix_server.progress.monitor import Monitor
+from fedmix_server.progress.status import RunStatus
 from fedmix_server.service.listener import listening
 from fedmix_server.service.servicer import Servicer
 from fedmix_server.storage.lock import exclusive
@@ -49,6 +51,7 @@ class ServerPlan:
     threads: int = 1
     settle: float = 3.0  # seconds without a new worker before the run starts, and before it leaves
     on_round: Callable[[RoundMetrics], None] = lambda metrics: None
+    on_status: Callable[[RunStatus], None] = lambda status: None  # on the event loop
     on_end: Callable[[RunFolder], None] = lambda folder: None  # before workers are released
     # Runs beside the rounds once the port is open. An error in it ends the run.
     companion: Callable[[Secrets, Address], Coroutine[Any, Any, None]] | None = None
@@ -83,12 +86,12 @@ async def serve(plan: ServerPlan) -> None:
             else:
                 coordinator = Coordinator(population, folder, recording)
                 try:
-                    await _train(plan, coordinator, federation, secrets, address)
+                    await _train(plan, folder, coordinator, federation, secrets, address)
                 except FedmixError as error:
                     await _end_in_failure(plan, folder, federation, error)
                     raise
-                await federation.compute(plan.on_end, folder)
                 folder.update(state="finished")
+                await federation.compute(plan.on_end, folder)
                 secrets.mark_finished(True)
                 federation.say_farewell(None)
             await _release(federation, lambda: servicer.last_arrival + plan.settle)
@@ -96,6 +99,7 @@ async def serve(plan: ServerPlan) -> None:
 
 async def _train(
     plan: ServerPlan,
+    folder: RunFolder,
     coordinator: Coordinator,
     federation: Federation,
     secrets: Secrets,
@@ -108,10 +112,18 @@ async def _train(
         except Exception as error:
             federation.abort(error)
 
+    def on_round(metrics: RoundMetrics) -> None:
+        monitor.observe(metrics)
+        plan.on_round(metrics)
+
+    monitor = Monitor(plan.experiment, folder, federation)
     device = await federation.compute(open_device, plan.device)
     companion = asyncio.create_task(accompany())
     try:
-        await coordinator.run(plan.factory, device, plan.on_round)
+        async with monitor.publishing(plan.on_status):
+            if plan.benchmark:
+                await federation.compute(folder.details.save_split, plan.benchmark)
+            await coordinator.run(plan.factory, device, on_round)
     finally:
         companion.cancel()
 

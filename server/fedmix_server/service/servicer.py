@@ -82,7 +82,8 @@ class Servicer:
 
     def _on_ready(self, member: Member, ready: pb.Ready) -> None:
         records = f", with {ready.records:,} records" if ready.records else ""
-        log.info("%s has joined, on %s%s.", member.name, printable(ready.device, 100), records)
+        member.device = printable(ready.device, 100)
+        log.info("%s has joined, on %s%s.", member.name, member.device, records)
         restarted = self._instances.get(member.name) != member.instance
         self._instances[member.name] = member.instance
         self._federation.mark_ready(member, ready.records, restarted=restarted)

@@ -1,5 +1,6 @@
 """Keeps a folder to one coordinator. The lock ends with its process, even after a kill."""
 
+import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,10 +9,13 @@ from filelock import FileLock, Timeout
 
 from fedmix_common.errors import ConflictError, StorageError
 
+_FILE = ".lock"
+_PATIENCE = 0.2  # seconds, since `is_held` takes the lock for an instant
+
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / ".lock", blocking=False, thread_local=False)
+    lock = FileLock(folder / _FILE, timeout=_PATIENCE, thread_local=False)
     try:
         lock.acquire()
     except Timeout:
@@ -22,3 +26,13 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_held(folder: Path) -> bool:
+    """Unlike filelock, this writes nothing, so it works on a folder that may only be read."""
+    try:
+        with (folder / _FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

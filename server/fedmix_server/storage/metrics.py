@@ -8,6 +8,8 @@ from pydantic import BaseModel, ValidationError
 
 from fedmix_common.errors import StorageError
 
+METRICS_FILE = "metrics.jsonl"
+
 
 class SiteScore(BaseModel):
     accuracy: float
@@ -25,6 +27,13 @@ class RoundMetrics(BaseModel):
     workers: list[str]
     sites: dict[str, SiteScore] = {}  # on each site's own held-out records
     sites_accuracy: float | None = None
+    phase_seconds: dict[str, float] = {}  # means, train, aggregate, evaluate and record
+    tensor_bytes: dict[str, int] = {}  # model and pool go out; update and means come in
+
+    @property
+    def wall_seconds(self) -> float:
+        """With the wait for the last round's evaluation and checkpoint, which `seconds` omits."""
+        return self.seconds + self.phase_seconds.get("record", 0.0)
 
 
 class MetricsLog:

@@ -1,66 +1,62 @@
 """A run's folder: what it holds, and whether an experiment may go on in it. It has no secrets."""
 
-import json
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import safetensors.torch
-from pydantic import BaseModel, Field
+from pydantic import Field
 from torch import Tensor
 
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import ConflictError, InputError, StorageError
 from fedmix_common.experiment import Experiment
-from fedmix_common.experiment.loading import flatten, from_keys, read_toml, to_toml
+from fedmix_common.experiment.loading import to_toml
 from fedmix_common.storage import write_atomically
 from fedmix_common.tensors.codec import unpack
 from fedmix_server.aggregation.state import GlobalState
 from fedmix_server.storage.checkpoints import Checkpoints
+from fedmix_server.storage.details import Details
+from fedmix_server.storage.header import (
+    EXPERIMENT_FILE,
+    INFO_FILE,
+    RunHeader,
+    read_experiment,
+    read_header,
+)
 from fedmix_server.storage.lock import exclusive
-from fedmix_server.storage.metrics import MetricsLog
+from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog
 
-FORMAT_VERSION = 1
-_OWN_NAMES = ("experiment.toml", "metrics.jsonl", "model.safetensors", "report.html", "checkpoints")
+REPORT_FILE = "report.html"
+_MODEL_FILE = "model.safetensors"
+_OWN_NAMES = (EXPERIMENT_FILE, METRICS_FILE, _MODEL_FILE, REPORT_FILE, "checkpoints", "details")
 
 
-class RunInfo(BaseModel):
+class RunInfo(RunHeader):
     """`run.json`."""
 
-    version: int = FORMAT_VERSION  # of the whole folder
-    id: str = Field(default_factory=lambda: secrets.token_hex(8))
-    state: Literal["unfinished", "finished", "diverged", "failed"] = "unfinished"
-    error: str | None = None
     fingerprint: str = ""  # of a benchmark's records and split
-    platforms: list[str] = []  # the workers' kinds of device, threads, precision and versions
+    platforms: list[str] = Field([])  # workers' kinds of device, threads, precision and versions
     data_schema: DataSchema | None = None
 
 
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self.metrics = MetricsLog(self.path / "metrics.jsonl")
+        self.metrics = MetricsLog(self.path / METRICS_FILE)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self._info = self.path / "run.json"
-        self._experiment = self.path / "experiment.toml"
-        self._model = self.path / "model.safetensors"
+        self.details = Details(self.path / "details")
+        self._info = self.path / INFO_FILE
+        self._experiment = self.path / EXPERIMENT_FILE
+        self._model = self.path / _MODEL_FILE
 
     def info(self) -> RunInfo:
-        if not self._info.exists():
-            raise InputError(f"{self.path} is not a run folder: it has no run.json.")
-        try:
-            stored = json.loads(self._info.read_bytes())
-            if stored["version"] > FORMAT_VERSION:
-                raise StorageError(f"{self.path} is from a newer fedmix. Upgrade to open it.")
-            return RunInfo.model_validate(stored)
-        except (ValueError, KeyError, TypeError):
-            raise StorageError(f"{self._info} is damaged.") from None
+        return read_header(self.path, RunInfo)
 
     def experiment(self) -> Experiment:
         self.info()
-        return from_keys(flatten(read_toml(self._experiment)))
+        return read_experiment(self.path)
 
     def schema(self) -> DataSchema:
         if schema := self.info().data_schema:
@@ -112,6 +108,7 @@ class RunFolder:
             self.check_usable(experiment)
             if not self._has_results():
                 self._write_info(RunInfo(fingerprint=fingerprint))
+                self.details.clear()
             elif self.info().fingerprint != fingerprint:
                 raise ConflictError(
                     f"The data has changed since the run in {self.path} began. "
@@ -139,7 +136,7 @@ class RunFolder:
             )
         self.checkpoints.keep_only(range(reached + 1))
         self.metrics.keep_first(reached)
-        for pattern in (".*.partial", "checkpoints/.*.partial"):
+        for pattern in (".*.partial", "checkpoints/.*.partial", "details/.*.partial"):
             for partial in self.path.glob(pattern):
                 partial.unlink()
 

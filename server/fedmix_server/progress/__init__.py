@@ -1,0 +1,1 @@
+"""What a run is doing, and what it has cost."""

@@ -1,0 +1,68 @@
+"""Publishes a running coordinator's status, twice a second."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from fedmix_common.experiment import Experiment
+from fedmix_server.federation import Federation
+from fedmix_server.members import Member
+from fedmix_server.progress.status import Activity, RunStatus, WorkerStatus
+from fedmix_server.progress.status_file import remove_status, write_status
+from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.run_folder import RunFolder
+
+_PERIOD = 0.5
+_ACTIVITIES: dict[str, Activity] = {
+    "means": "making means",
+    "train": "training",
+    "evaluate": "evaluating",
+}
+
+
+class Monitor:
+    def __init__(self, experiment: Experiment, folder: RunFolder, federation: Federation) -> None:
+        self._is_sites_run = experiment.is_sites_run
+        self._folder = folder.path
+        self._federation = federation
+        self._recorded = RunStatus(rounds=experiment.rounds).after(folder.metrics)
+
+    def observe(self, metrics: RoundMetrics) -> None:
+        self._recorded = self._recorded.after([metrics])
+
+    @asynccontextmanager
+    async def publishing(self, on_status: Callable[[RunStatus], None]) -> AsyncIterator[None]:
+        """Write the status to the run folder, and pass it to `on_status` on the event loop."""
+
+        async def publish(writer: ThreadPoolExecutor) -> None:
+            while True:
+                on_status(status := self._status())
+                stored = status.without_devices() if self._is_sites_run else status
+                await asyncio.wrap_future(writer.submit(write_status, self._folder, stored))
+                await asyncio.sleep(_PERIOD)
+
+        with ThreadPoolExecutor(1) as writer:
+            publisher = asyncio.create_task(publish(writer))
+            try:
+                yield
+            finally:
+                publisher.cancel()
+                writer.submit(remove_status, self._folder)
+                on_status(self._status())
+
+    def _status(self) -> RunStatus:
+        workers = [self._worker(member) for member in self._federation.members.present.values()]
+        live = {"workers": workers, "waiting_for": self._federation.waiting_for}
+        return self._recorded.model_copy(update=live)
+
+    def _worker(self, member: Member) -> WorkerStatus:
+        crew = self._federation.crew
+        task = crew.running.get(member.name)
+        resting: Activity = "loading data" if member.name in crew.preparing else "idle"
+        return WorkerStatus(
+            name=member.name,
+            device=member.device,
+            activity=_ACTIVITIES[task.kind] if task else resting,
+            clients=len(task.clients) if task else 0,
+        )

@@ -1,0 +1,72 @@
+"""A run at one moment. The terminal, the live page and `fedmix status` all show this."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+from fedmix_server.storage.metrics import RoundMetrics
+
+Activity = Literal["training", "making means", "evaluating", "loading data", "idle"]
+
+_PACE_ROUNDS = 20
+
+
+class WorkerStatus(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    device: str | None  # None until it is ready, and where a site's is withheld
+    activity: Activity
+    clients: int  # in its present task
+
+
+class RunStatus(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1] = 1
+    state: Literal["running", "stopped", "finished", "diverged", "failed"] = "running"
+    error: str | None = None
+    round: int = 0  # the last that is recorded
+    rounds: int
+    accuracy: float | None = None  # of the latest evaluation
+    loss: float | None = None
+    seconds: float = 0.0
+    seconds_per_round: float | None = None  # recently
+    tensor_bytes: dict[str, int] = {}
+    waiting_for: str | None = None
+    workers: list[WorkerStatus] = []
+    silent_seconds: float = 0.0  # since a running coordinator last wrote its status
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def seconds_left(self) -> float | None:
+        if self.state != "running" or self.seconds_per_round is None:
+            return None
+        return self.seconds_per_round * (self.rounds - self.round)
+
+    def after(self, rounds: Iterable[RoundMetrics]) -> Self:
+        number, accuracy, loss, seconds = self.round, self.accuracy, self.loss, self.seconds
+        pace, sizes = self.seconds_per_round or 0.0, Counter(self.tensor_bytes)
+        for metrics in rounds:
+            number, loss = metrics.round, metrics.loss
+            accuracy = accuracy if metrics.accuracy is None else metrics.accuracy
+            seconds += metrics.wall_seconds
+            sizes.update(metrics.tensor_bytes)
+            # A running mean, which forgets the first round because that one also warms up.
+            pace += (metrics.wall_seconds - pace) / min(max(number - 1, 1), _PACE_ROUNDS)
+        return self.model_copy(
+            update={
+                "round": number,
+                "accuracy": accuracy,
+                "loss": loss,
+                "seconds": seconds,
+                "seconds_per_round": pace or None,
+                "tensor_bytes": dict(sizes),
+            }
+        )
+
+    def without_devices(self) -> Self:
+        workers = [worker.model_copy(update={"device": None}) for worker in self.workers]
+        return self.model_copy(update={"workers": workers})
