@@ -4,7 +4,7 @@ A worker therefore registers at once, and hears from the coordinator while it is
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
@@ -49,13 +49,9 @@ class Desk:
         return await self._on_thread(prepare)
 
     async def do(
-        self,
-        task: pb.Task,
-        model: Bundle | None,
-        pool: Bundle | None,
-        interrupted: Callable[[], bool],
+        self, task: pb.Task, held: Mapping[str, Bundle], interrupted: Callable[[], bool]
     ) -> "Answer":
-        return await self._on_thread(lambda bench: bench.do(task, model, pool, interrupted))
+        return await self._on_thread(lambda bench: bench.do(task, held, interrupted))
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

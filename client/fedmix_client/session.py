@@ -70,8 +70,8 @@ class Session:
                     self._queue(partial(self._set_up, partial(self._desk.greet, message.welcome)))
                 case "schema" if self.was_welcomed and self._hello.site_key:
                     self._queue(partial(self._set_up, partial(self._desk.prepare, message.schema)))
-                case "model":
-                    await self._receive("model", message, limits.MODEL_BYTES)
+                case "model" | "drift" as kind:
+                    await self._receive(kind, message, limits.MODEL_BYTES)
                 case "pool":
                     await self._receive("pool", message, limits.POOL_BYTES)
                 case "task" if self.was_welcomed:
@@ -110,9 +110,7 @@ class Session:
 
     async def _do(self, task: pb.Task, held: dict[str, Bundle], withdrawn: threading.Event) -> None:
         try:
-            result, bundle = await self._desk.do(
-                task, held.get("model"), held.get("pool"), withdrawn.is_set
-            )
+            result, bundle = await self._desk.do(task, held, withdrawn.is_set)
         except Exception as error:
             failure = self._failure(error, about_data=task.kind == pb.Task.MEANS)
             failure.id.CopyFrom(task.id)

@@ -1,7 +1,7 @@
 """A worker's data, model and device, and the tasks that it does with them. Runs on one thread."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -80,26 +80,22 @@ class Workbench:
         return pb.WorkerMessage(ready=ready)
 
     def do(
-        self,
-        task: pb.Task,
-        model: Bundle | None,
-        pool: Bundle | None,
-        interrupted: Callable[[], bool],
+        self, task: pb.Task, held: Mapping[str, Bundle], interrupted: Callable[[], bool]
     ) -> Answer:
+        """`held` is the newest model, pool and drift that the coordinator has sent."""
         if self._plan.data is not None:
             if len(task.clients) != 1:
                 raise MalformedError("a site is exactly one client")
             if self._plan.threads is None and self._device.type == "cpu":
                 torch.set_num_threads(max(1, self._cores // max(1, task.host_workers)))
-        if model:
+        if model := held.get("model"):
             self._load(model)
         if task.kind == pb.Task.MEANS:
             return self._means(task)
         if task.kind == pb.Task.EVALUATE and model:
             return self._evaluate()
         if task.kind == pb.Task.TRAIN and model:
-            means = Means(**unpack(pool)) if pool and pool.layout else None
-            return self._train(task, model, means, interrupted)
+            return self._train(self._jobs(task, held), model, interrupted)
         raise MalformedError("the task is of an unknown kind, or came without a model")
 
     def _load(self, model: Bundle) -> None:
@@ -116,16 +112,21 @@ class Workbench:
         if not (parts := [means for means in made if len(means)]):
             return pb.Result(), Bundle.empty(())
         x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
-        return pb.Result(), pack({"x": x.float(), "y": y.float()})
+        return pb.Result(means=map(len, made)), pack({"x": x.float(), "y": y.float()})
 
-    def _train(
-        self, task: pb.Task, model: Bundle, pool: Means | None, interrupted: Callable[[], bool]
-    ) -> Answer:
-        holdings = self._holdings
-        jobs = [
-            Job(client, task.id.round, holdings.share(client), pool, holdings.everyone)
+    def _jobs(self, task: pb.Task, held: Mapping[str, Bundle]) -> list[Job]:
+        holdings, pool, drift = self._holdings, None, None
+        if "pool" in held and held["pool"].layout:
+            pool = Means(**unpack(held["pool"]))
+        if "drift" in held:
+            parts = runs(held["drift"])[0].split([spec.values for spec in self._layout])
+            drift = {s.name: p.view(s.shape) for s, p in zip(self._layout, parts, strict=True)}
+        return [
+            Job(client, task.id.round, holdings.share(client), pool, holdings.everyone, drift)
             for client in task.clients
         ]
+
+    def _train(self, jobs: list[Job], model: Bundle, interrupted: Callable[[], bool]) -> Answer:
         if len(jobs) > 1:
             return self._train_and_sum(jobs, model, interrupted)
         trained = self._trainer.train(jobs[0], interrupted)

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from statistics import median_low
 from typing import Protocol
 
+from torch import Tensor
+
 from fedmix_common import limits
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
@@ -24,6 +26,7 @@ from fedmix_common.tensors.compression import compressed_layout, expand
 from fedmix_common.tensors.grid import GridSum, sum_layout
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.aggregation.rules import clipped, make_rule
+from fedmix_server.aggregation.scaffold import Scaffold
 from fedmix_server.rounds.crew import Attempt
 from fedmix_server.rounds.stage import Stage
 
@@ -40,8 +43,15 @@ class Collector(Protocol):
 
 class UpdateCollector:
     def __init__(
-        self, experiment: Experiment, base: Bundle, parameters: Collection[str], stage: Stage
+        self,
+        experiment: Experiment,
+        base: Bundle,
+        parameters: Collection[str],
+        stage: Stage,
+        scaffold: Scaffold | None,
     ) -> None:
+        self.controls: dict[str, Tensor] = {}
+        self._scaffold = scaffold
         self.rule = make_rule(experiment, base)
         self._base = base
         self._clip = experiment.aggregate.clip
@@ -67,7 +77,9 @@ class UpdateCollector:
         else:
             changes = (expand if self._compress else changes_from)(self._base, bundle)
             weight = int(min(attempt.records, self._most_weight))
+            controls = self._scaffold.controls_after(attempt, changes) if self._scaffold else {}
             self.rule.add(clipped(changes, self._clip) if self._clip else changes, weight)
+            self.controls |= controls
         self._losses.append((result.loss, attempt.records))
 
     @property
@@ -78,7 +90,7 @@ class UpdateCollector:
 
 class MeansCollector:
     def __init__(self, shape: tuple[int, ...], classes: int, most_bytes_each: int) -> None:
-        self.parts: dict[tuple[str, ...], Means] = {}
+        self.parts: dict[str, Means] = {}  # by client
         self._shape = shape
         self._classes = classes
         self._most_bytes_each = most_bytes_each
@@ -90,6 +102,9 @@ class MeansCollector:
         _expect(layout, means_layout(count, self._shape, self._classes))
         if not 0 < count <= attempt.records:
             raise MalformedError(f"it has {count:,} means of {attempt.records:,} records")
+        rows = _rows_of(attempt, result, count)
+        if len(rows) != len(attempt.clients) or sum(rows) != count:
+            raise MalformedError("it does not say whose its means are")
         if size_of(layout) > self._most_bytes_each:
             raise MalformedError(
                 f"its means are past the limit of {self._most_bytes_each:,} bytes; "
@@ -103,7 +118,13 @@ class MeansCollector:
             raise DivergedError(
                 f"a mean holds NaN, infinity or a value past {limits.MEAN_MAGNITUDE:,.0f}"
             )
-        self.parts[attempt.clients] = Means(**unpack(bundle))
+        means = Means(**unpack(bundle))
+        rows = _rows_of(attempt, result, len(means))
+        for client, x, y in zip(
+            attempt.clients, means.x.split(rows), means.y.split(rows), strict=True
+        ):
+            if len(y):
+                self.parts[client] = Means(x, y)
 
 
 class ScoreCollector:
@@ -124,6 +145,10 @@ class ScoreCollector:
 
 def means_layout(count: int, shape: tuple[int, ...], classes: int) -> Layout:
     return Spec("x", "float32", (count, *shape)), Spec("y", "float32", (count, classes))
+
+
+def _rows_of(attempt: Attempt, result: pb.Result, count: int) -> list[int]:
+    return [count] if len(attempt.clients) == 1 else list(result.means)
 
 
 def _expect(layout: Layout, expected: Layout) -> None:

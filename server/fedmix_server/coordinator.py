@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +15,7 @@ from fedmix_common.evaluation import pooled
 from fedmix_common.models import ModelFactory, build_model, mean_shape
 from fedmix_common.tensors.bundle import Bundle, layout_difference, size_of
 from fedmix_common.tensors.codec import pack, parameter_names
+from fedmix_server.aggregation.scaffold import Scaffold, check_room
 from fedmix_server.aggregation.state import GlobalState, advance
 from fedmix_server.collectors import ScoreCollector, UpdateCollector
 from fedmix_server.exchange import Exchange
@@ -79,8 +81,12 @@ class Coordinator:
         pool = await exchange.pool_for(number, cohort, model)
 
         stage = population.stage("train", number, cohort)
-        updates = UpdateCollector(experiment, state.weights, parameters, stage)
-        await federation.gather(stage, updates, [model, *pool])
+        scaffold = await self._scaffold(state)
+        updates = UpdateCollector(experiment, state.weights, parameters, stage, scaffold)
+        await federation.gather(
+            stage, updates, [model, *pool], scaffold.drift_for if scaffold else None
+        )
+        state = replace(state, controls=state.controls | updates.controls)
         with federation.meter.timing("aggregate"):
             state = await federation.compute(
                 lambda: advance(state, updates.rule.result(), parameters, experiment.aggregate)
@@ -97,6 +103,14 @@ class Coordinator:
             await self._score_at_sites(state, metrics)
         metrics.seconds = round(time.perf_counter() - started, 6)
         return state, metrics
+
+    async def _scaffold(self, state: GlobalState) -> Scaffold | None:
+        if not self._experiment.aggregate.scaffold:
+            return None
+        roster, train = dict(self._population.roster()), self._experiment.train
+        return await self._federation.compute(
+            Scaffold, state.controls, roster, state.weights, train, state.round + 1
+        )
 
     async def _score_at_sites(self, state: GlobalState, metrics: RoundMetrics) -> None:
         model = await self._shipment(state.delivered)
@@ -137,6 +151,8 @@ class Coordinator:
         initial = pack(model.state_dict())
         if size_of(initial.layout) > limits.MODEL_BYTES // 2:  # a worker's sum is twice as large
             raise InputError(f"The model is past the limit of {limits.MODEL_BYTES // 2:,} bytes.")
+        if self._experiment.aggregate.scaffold:
+            check_room(initial, self._experiment.partition.clients)
         stored = self._folder.checkpoints.newest()
         if stored and (difference := layout_difference(initial.layout, stored.weights.layout)):
             raise ConflictError(

@@ -12,7 +12,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.tensors.bundle import Bundle, size_of
 from fedmix_common.tensors.codec import pack
-from fedmix_server.aggregation.pool import make_pool
+from fedmix_server.aggregation.pool import label_prior, make_pool
 from fedmix_server.collectors import MeansCollector, means_layout
 from fedmix_server.members import Shipment
 from fedmix_server.population.base import Population
@@ -34,7 +34,8 @@ class Exchange:
         self._classes = len(schema.classes)
         self._are_images = schema.kind == "image" and not self._experiment.method.layer
         self._details = details
-        self._parts: dict[tuple[str, ...], Means] = {}
+        self._parts: dict[str, Means] = {}
+        self._records: dict[str, int] = {}  # kept, since a site may leave
         self._bundle: Bundle | None = None
         self._shipments: list[Shipment] = []
         self._has_warned = False
@@ -65,8 +66,9 @@ class Exchange:
         stage = self._population.stage("means", round_number, clients)
         await federation.gather(stage, collector, shipments)
         self._parts |= collector.parts
-        for owners in self._of_revoked_sites():
-            del self._parts[owners]
+        self._records |= stage.records
+        for site in self._of_revoked_sites():
+            del self._parts[site]
         if not self._parts and not self._has_warned:
             log.warning(
                 "No client has shared a mean, so training is plain FedAvg. Each has fewer records "
@@ -77,8 +79,8 @@ class Exchange:
         if not experiment.is_sites_run:
             self._parts, self._bundle = {}, None  # no client comes late, so free the copies
 
-    def _of_revoked_sites(self) -> list[tuple[str, ...]]:
-        return [(site,) for site in self._population.federation.revoked if (site,) in self._parts]
+    def _of_revoked_sites(self) -> set[str]:
+        return self._population.federation.revoked & self._parts.keys()
 
     def _rebuild(self) -> None:
         bundle, pool = Bundle.empty(()), None
@@ -89,7 +91,9 @@ class Exchange:
                 # Every site trains on every mean, so one far outside the data would harm them all.
                 reach = _MOST_DEVIATIONS + 6 * experiment.means.noise
                 pool.x.clamp_(-reach, reach)
-            bundle = pack({"x": pool.x, "y": pool.y})
+            bundle = pack(
+                {"x": pool.x, "y": pool.y, "prior": label_prior(self._parts, self._records)}
+            )
         if not (self._bundle and np.array_equal(self._bundle.buffer, bundle.buffer)):
             self._bundle, self._shipments = bundle, [Shipment("pool", bundle)]
             if self._are_images and self._hides_records():

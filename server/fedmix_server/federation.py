@@ -145,7 +145,11 @@ class Federation:
             tick.cancel()
 
     async def gather(
-        self, stage: Stage, collector: Collector, shipments: Sequence[Shipment]
+        self,
+        stage: Stage,
+        collector: Collector,
+        shipments: Sequence[Shipment],
+        drift_for: Callable[[Attempt], Bundle] | None = None,
     ) -> None:
         """Run a stage until it closes. Its results end up in `collector`."""
 
@@ -154,7 +158,8 @@ class Federation:
                 return None
             self._cancel_unwanted()
             for attempt in stage.assign():
-                self._send_task(attempt, shipments)
+                own = [Shipment("drift", drift_for(attempt))] if drift_for else []
+                self._send_task(attempt, [*shipments, *own])
             return stage.obstacle()
 
         self._stage, self._collector = stage, collector

@@ -10,7 +10,7 @@ from fedmix_common.tensors.changes import changes_from
 from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.compression import compress, compressed_layout, expand
 from fedmix_common.tensors.grid import GridSum
-from fedmix_server.aggregation.pool import make_pool
+from fedmix_server.aggregation.pool import label_prior, make_pool
 from fedmix_server.aggregation.rules import TrimmedMean, clipped
 from fedmix_server.aggregation.state import GlobalState, advance
 
@@ -113,6 +113,31 @@ def test_momentum_moves_parameters_and_only_averages_buffers():
         "weight": 0.125 - 0.5 * 0.75,
         "running_var": 0.125,
     }
+
+
+@pytest.mark.parametrize(
+    ("optimiser", "squares"),
+    [("adam", [0.01, 0.0099 + 0.000025]), ("yogi", [0.01, 0.01 - 0.000025])],
+)
+def test_adam_and_yogi_move_parameters_and_only_average_buffers(optimiser, squares):
+    """The changes are 1 and then 0.05. The squares start at 1e-6, which the tolerance absorbs."""
+    options = Aggregate(optimiser=optimiser, lr=0.1, momentum=0.9)
+    state = GlobalState(0, pack({"weight": torch.zeros(()), "running_var": torch.zeros(())}))
+    wanted = 0.0
+    for change, first_moment, square in zip((1, 0.05), (0.1, 0.095), squares, strict=True):
+        moved = {name: own + change for name, own in unpack(state.weights).items()}
+        state = advance(state, pack(moved), ["weight"], options)
+        wanted += 0.1 * first_moment / (square**0.5 + 1e-3)
+    found = {name: float(own) for name, own in unpack(state.weights).items()}
+    assert found == pytest.approx({"weight": wanted, "running_var": 1.05}, rel=1e-4)
+
+
+def test_the_label_prior_weighs_each_client_by_its_records():
+    parts = {
+        "large": Means(torch.zeros(2, 1), torch.tensor([[1.0, 0.0], [0.8, 0.2]])),
+        "small": Means(torch.zeros(1, 1), torch.tensor([[0.0, 1.0]])),
+    }
+    assert label_prior(parts, {"large": 90, "small": 10}).tolist() == pytest.approx([0.81, 0.19])
 
 
 def test_the_moving_average_forgets_the_initial_weights():

@@ -18,7 +18,9 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "run-format-1"
 
 
 def tuned(rounds):
-    return small({"rounds": rounds, "recipe": "tuned", "means.noise": 0.1})
+    """With every kind of state that a checkpoint holds."""
+    aggregate = {"optimiser": "adam", "scaffold": True}
+    return small({"rounds": rounds, "recipe": "tuned", "means.noise": 0.1, "aggregate": aggregate})
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.models import build_model
@@ -76,6 +77,32 @@ def test_a_federation_equals_a_plain_loop(lab, settings, loss_of):
     torch.testing.assert_close(folder.weights(), dict(plain_loop(experiment, loss_of)))
 
 
+def test_scaffold_equals_the_published_algorithm(lab):
+    settings = {"rounds": 4, "model.name": "custom", "method.name": "fedavg"}
+    train = {"batch_size": 2000, "epochs": 3, "lr": 0.5, "lr_decay": 1.0}
+    experiment = small(settings | {"train": train, "aggregate.scaffold": True})
+    data = load_benchmark(experiment, None)
+    model = build_model(experiment, data.schema, smooth)
+    x = parameters_to_vector(model.parameters()).detach()
+    own, shared = dict.fromkeys(data.clients, 0.0), 0.0
+    for number in range(1, 5):
+        ends, before = [], shared
+        for name in choose_cohort(experiment.seed, number, own, experiment.clients_per_round):
+            y, records = x, data.clients[name].take(slice(None))
+            for _ in range(3):
+                vector_to_parameters(y, model.parameters())
+                loss = fedavg(model, data.schema.standardise(records.x), records.y, None, None)
+                gradient = parameters_to_vector(torch.autograd.grad(loss, [*model.parameters()]))
+                y = y - 0.5 * (gradient - own[name] + before)
+            renewed = own[name] - before + (x - y) / (3 * 0.5)
+            shared, own[name] = shared + (renewed - own[name]) / len(own), renewed
+            ends.append(y)
+        x = torch.stack(ends).mean(0)
+    vector_to_parameters(x, model.parameters())
+    found = lab.train(experiment, workers=2, model=smooth).weights()
+    torch.testing.assert_close(found, dict(model.state_dict()))
+
+
 VARIANTS = [
     {"method.name": "fedavg"},
     {"method.name": "fedprox"},
@@ -98,6 +125,9 @@ VARIANTS = [
     {"train.augment": True},
     {"train.precision": "bf16"},
     {"recipe": "tuned"},
+    {"aggregate.optimiser": "adam"},
+    {"aggregate.optimiser": "yogi"},
+    {"aggregate.scaffold": True},
     {"aggregate.rule": "median"},
     {"aggregate.clip": 0.01},
     {"aggregate.compress": "bf16"},

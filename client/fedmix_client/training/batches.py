@@ -22,14 +22,20 @@ class Block:
     batches: list[slice]  # of `positions`
 
 
-def epoch_blocks(
-    count: int, batch_size: int, width: int, rng: np.random.Generator, fewest: int
-) -> Iterator[Block]:
-    """Shuffle records of `width` values. A last batch below `fewest` joins the one before."""
-    order = torch.from_numpy(rng.permutation(count))
+def batch_edges(count: int, batch_size: int, fewest: int) -> list[int]:
+    """A last batch below `fewest` joins the one before."""
     edges = [*range(0, count, batch_size), count]
     if count > batch_size and 0 < count % batch_size < fewest:
         del edges[-2]
+    return edges
+
+
+def epoch_blocks(
+    count: int, batch_size: int, width: int, rng: np.random.Generator, fewest: int
+) -> Iterator[Block]:
+    """Shuffle records of `width` values, and cut them into batches."""
+    order = torch.from_numpy(rng.permutation(count))
+    edges = batch_edges(count, batch_size, fewest)
     batches_a_block = max(1, _VALUES_A_BLOCK // (batch_size * width))
     for first in range(0, len(edges) - 1, batches_a_block):
         own = edges[first : first + batches_a_block + 1]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedmix_client.training.batches import Block, Preparer, epoch_blocks
+from fedmix_client.training.batches import Block, Preparer, batch_edges, epoch_blocks
 from fedmix_client.training.cut import HiddenCut, cut_for
 from fedmix_client.training.divergence import check_losses
 from fedmix_client.training.methods import METHODS, Mixing, Surroundings
@@ -26,6 +26,7 @@ from fedmix_common.seeds import derive_seed, random_for, seed_torch
 
 # BatchNorm over fewer records can divide by almost zero, and one such step ruins a ResNet.
 _FEWEST_FOR_STATISTICS = 5
+_SMOOTHING = 0.01  # the share of a class that a client lacks
 _STEPS_UNREAD = 250  # reading losses waits for a GPU, so it is done seldom
 
 
@@ -36,6 +37,7 @@ class Job:
     share: Share
     pool: Means | None = None
     everyone: Mapping[str, Share] | None = None
+    drift: Mapping[str, Tensor] | None = None  # SCAFFOLD's move of each parameter, over the round
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Lane:
         self.steps.start(job.round, mixing)
         rng = random_for(experiment.seed, "batches", job.round, job.client)
         seed_torch(derive_seed(experiment.seed, "train", job.round, job.client), self._device)
+        weights, nudges = self._nudges(job)
         for block in self._blocks(len(job.share), rng):
             x, labels = self._prepare(job.share, block.positions, rng)
             plain = plain_targets(labels, log_prior)
@@ -113,6 +116,24 @@ class Lane:
                     yield self.steps.mixed(x[batch], foreign[step], mixed.take(batch))
                 if not mixing or isinstance(self.cut, HiddenCut):
                     yield self.steps.plain(x[batch], plain.take(batch))
+                if nudges:
+                    torch._foreach_add_(weights, nudges)
+
+    def _nudges(self, job: Job) -> tuple[list[Tensor], list[Tensor]]:
+        """The trained weights, and each one's share of the drift for one batch."""
+        train, drift = self._experiment.train, job.drift
+        if not drift:
+            return [], []
+        batches = train.epochs * (
+            len(batch_edges(len(job.share), train.batch_size, self._fewest)) - 1
+        )
+        weights = {
+            name: own.detach() for name, own in self.model.named_parameters() if own.requires_grad
+        }
+        return list(weights.values()), [
+            torch.empty_like(own).copy_(to_device(drift[name], self._device)).div_(batches)
+            for name, own in weights.items()
+        ]
 
     def _mixing(self, job: Job) -> Mixing | None:
         method = self._experiment.method
@@ -136,7 +157,12 @@ class Lane:
             yield from epoch_blocks(count, train.batch_size, width, rng, self._fewest)
 
     def _log_prior(self, job: Job) -> Tensor | None:
-        if not self._experiment.train.logit_adjust:
+        """How far the client's classes are from the federation's, or else from equal shares."""
+        experiment = self._experiment
+        if not experiment.train.logit_adjust or (experiment.shares_means and not job.pool):
             return None
         counts = job.share.records.y[job.share.rows].bincount(minlength=len(self._schema.classes))
-        return to_device((counts / len(job.share) + 0.01).log(), self._device)
+        ratio = counts / len(job.share) + _SMOOTHING
+        if job.pool and job.pool.prior is not None:
+            ratio /= job.pool.prior + _SMOOTHING
+        return to_device(ratio.log(), self._device)

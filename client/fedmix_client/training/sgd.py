@@ -23,8 +23,7 @@ class Sgd:
     @torch.no_grad()
     def start(self, round_number: int) -> None:
         """Begin a client's training, from the weights as they are."""
-        rate = self._train.lr * self._train.lr_decay ** max(0, round_number - 1)
-        self._minus_rate.fill_(-rate)
+        self._minus_rate.fill_(-self._train.rate_in(round_number))
         for weight, anchor in self._anchors.items():
             anchor.copy_(weight)
         for velocity in self.state:

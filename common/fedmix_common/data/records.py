@@ -44,6 +44,7 @@ class Means:
 
     x: Tensor
     y: Tensor
+    prior: Tensor | None = None  # of a pool: each class's share of the records behind it
 
     def __len__(self) -> int:
         return len(self.y)

@@ -76,6 +76,9 @@ class Train(Section):
     augment: bool = False
     """Crop and flip training images at random."""
     logit_adjust: bool = False
-    """Add the log of the client's label prior to the logits of the local-label term."""
+    """Shift the local-label term's logits by the log of the client's prior over the pool's."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The arithmetic of local training. `auto` is bf16 for heavy CNNs on CPUs built for it."""
+
+    def rate_in(self, round_number: int) -> float:
+        return self.lr * self.lr_decay ** max(0, round_number - 1)

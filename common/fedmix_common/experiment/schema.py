@@ -99,6 +99,9 @@ class Experiment(Section):
         if self.recipe == "tuned":
             for key, value in _TUNED.items():
                 self._default(key, value)
+        if self.aggregate.optimiser != "sgd":
+            self._default("aggregate.lr", 0.01)
+            self._default("aggregate.momentum", 0.9)
         if problems := list(self._contradictions()):
             raise ValueError("; ".join(problems))
         return self
@@ -119,6 +122,8 @@ class Experiment(Section):
             yield f"aggregate.rule = {self.aggregate.rule} needs at least 3 updates in every round"
         elif quorum > self.clients_per_round:
             yield f"sites.quorum is more than clients_per_round ({self.clients_per_round})"
+        if self.aggregate.scaffold and (self.aggregate.rule != "mean" or self.aggregate.clip):
+            yield "aggregate.scaffold passes on every update, so it would undo a rule or clipping"
         if self.method.name == "fedprox" and not self.method.mu:
             yield "fedprox needs method.mu above 0"
         if self.method.name == "globalmix" and self.is_sites_run:

@@ -24,7 +24,7 @@ class WorkerMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., description: _Optional[str] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("welcome", "schema", "model", "pool", "task", "cancel", "finish", "chunk")
+    __slots__ = ("welcome", "schema", "model", "pool", "task", "cancel", "finish", "drift", "chunk")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,7 @@ class CoordinatorMessage(_message.Message):
     TASK_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    DRIFT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     schema: str
@@ -40,8 +41,9 @@ class CoordinatorMessage(_message.Message):
     task: Task
     cancel: TaskId
     finish: Finish
+    drift: Manifest
     chunk: bytes
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., schema: _Optional[str] = ..., model: _Optional[_Union[Manifest, _Mapping]] = ..., pool: _Optional[_Union[Manifest, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., cancel: _Optional[_Union[TaskId, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., schema: _Optional[str] = ..., model: _Optional[_Union[Manifest, _Mapping]] = ..., pool: _Optional[_Union[Manifest, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., cancel: _Optional[_Union[TaskId, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., drift: _Optional[_Union[Manifest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("tensors",)
@@ -128,18 +130,20 @@ class Task(_message.Message):
     def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., kind: _Optional[_Union[Task.Kind, str]] = ..., clients: _Optional[_Iterable[str]] = ..., host_workers: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("id", "manifest", "records", "loss", "correct")
+    __slots__ = ("id", "manifest", "records", "loss", "correct", "means")
     ID_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     CORRECT_FIELD_NUMBER: _ClassVar[int]
+    MEANS_FIELD_NUMBER: _ClassVar[int]
     id: TaskId
     manifest: Manifest
     records: int
     loss: float
     correct: int
-    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., correct: _Optional[int] = ...) -> None: ...
+    means: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., correct: _Optional[int] = ..., means: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("id", "message", "exit_code")

@@ -8,7 +8,7 @@ A worker dials out and holds one `Work` stream, which carries everything in orde
   worker: Hello    coordinator: Welcome
   a site: description    coordinator: schema, once the sites agree on one
   worker: Ready
-  coordinator: [model] [pool] Task    worker: Result or Failure    (repeats)
+  coordinator: [model] [pool] [drift] Task    worker: Result or Failure    (repeats)
   coordinator: Finish    worker: closes the stream
 
 Every call, health checks included, carries `authorization: Bearer TOKEN`.

@@ -1,7 +1,7 @@
 """All clients' means as one shuffled pool that names no owner."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -24,3 +24,10 @@ def make_pool(parts: Sequence[Means], seed: int, fold: int) -> Means:
         return Means(x[order], y[order])
     groups = order.tensor_split(max(1, len(order) // fold))
     return Means(*(torch.stack([rows[group].mean(0) for group in groups]) for rows in (x, y)))
+
+
+def label_prior(parts: Mapping[str, Means], records: Mapping[str, int]) -> torch.Tensor:
+    """Each class's share of the records, as far as the label means tell."""
+    counts = sum(records[name] * parts[name].y.double().mean(0) for name in sorted(parts))
+    counts = torch.as_tensor(counts).clamp_min(1e-9)  # noise can make a label negative
+    return (counts / counts.sum()).float()

@@ -16,9 +16,9 @@ _LARGEST_CHANGE = 2.0**40  # so that no sum or square of changes overflows
 
 
 def can_presum(experiment: Experiment) -> bool:
-    """Whether a worker may add up its clients. Defences need each update, and a sum is large."""
+    """Whether a worker may add up its clients. Some options need each update, or a small one."""
     options = experiment.aggregate
-    return options.rule == "mean" and options.clip is None and options.compress is None
+    return options.rule == "mean" and not (options.clip or options.compress or options.scaffold)
 
 
 def make_rule(experiment: Experiment, base: Bundle) -> "GridSum | TrimmedMean":

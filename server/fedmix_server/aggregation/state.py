@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from fedmix_common.experiment.rounds import Aggregate
 from fedmix_common.tensors.bundle import Bundle
 from fedmix_common.tensors.codec import unpack
+from fedmix_server.aggregation.optimisers import optimiser_step
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class GlobalState:
     weights: Bundle
     velocity: dict[str, Tensor] = field(default_factory=dict)
     average: Bundle | None = None
+    squares: dict[str, Tensor] = field(default_factory=dict)  # for Adam and Yogi
+    controls: dict[str, Tensor] = field(default_factory=dict)  # for SCAFFOLD, by client
 
     @property
     def delivered(self) -> Bundle:
@@ -29,20 +31,24 @@ class GlobalState:
 def advance(
     state: GlobalState, aggregated: Bundle, parameters: Collection[str], options: Aggregate
 ) -> GlobalState:
-    """The next round's state. Momentum moves parameters only: it could make a variance negative."""
-    velocity = {}
-    if options.momentum:
+    """The next round's state. Only parameters are optimised: a variance could become negative."""
+    velocity, squares = {}, {}
+    if options.momentum or options.optimiser != "sgd" or options.lr != 1:
         old, new = unpack(state.weights), unpack(aggregated)
         for name in parameters:
-            carried = state.velocity.get(name, torch.zeros(())) * options.momentum
-            velocity[name] = new[name] - old[name] + carried
-            new[name] += carried
+            change = new[name].float() - old[name].float()
+            step, velocity[name], square = optimiser_step(
+                change, state.velocity.get(name), state.squares.get(name), options
+            )
+            new[name] += step.sub_(change)
+            if square is not None:
+                squares[name] = square
     if any(spec.name.endswith("running_var") for spec in aggregated.layout):
         for name, tensor in unpack(aggregated).items():
             if name.endswith("running_var"):
                 tensor.clamp_(min=0)  # only a faulty site sends less, but it would make all NaN
     average = _averaged(state, aggregated, options.moving_average)
-    return GlobalState(state.round + 1, aggregated, velocity, average)
+    return GlobalState(state.round + 1, aggregated, velocity, average, squares, state.controls)
 
 
 def _averaged(state: GlobalState, weights: Bundle, decay: float) -> Bundle | None:

@@ -3,6 +3,7 @@
 import logging
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
@@ -26,6 +27,8 @@ class Checkpoints:
             "weights": unpack(state.weights),
             "velocity": state.velocity,
             "average": unpack(state.average) if state.average else {},
+            "squares": state.squares,
+            "controls": state.controls,
         }
         tensors = {
             f"{group}/{name}": tensor for group in groups for name, tensor in groups[group].items()
@@ -57,9 +60,10 @@ class Checkpoints:
 
 
 def _state(round_number: int, tensors: dict[str, Tensor]) -> GlobalState:
-    groups: dict[str, dict[str, Tensor]] = {"weights": {}, "velocity": {}, "average": {}}
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
         groups[group][name] = tensor
     average = pack(groups["average"]) if groups["average"] else None
-    return GlobalState(round_number, pack(groups["weights"]), groups["velocity"], average)
+    weights, squares, controls = pack(groups["weights"]), groups["squares"], groups["controls"]
+    return GlobalState(round_number, weights, groups["velocity"], average, squares, controls)
