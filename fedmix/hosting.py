@@ -8,6 +8,7 @@ from pathlib import Path
 from fedmix.planning import (
     ExperimentSource,
     OnRound,
+    OnStatus,
     RunResult,
     default_folder,
     plan_server,
@@ -38,11 +39,15 @@ def serve(
     device: str = "auto",
     threads: int = 1,
     on_round: OnRound | None = None,
+    on_status: OnStatus | None = None,
+    monitor: str | int | None = None,
+    tensorboard: bool = False,
 ) -> RunResult:
     """Coordinate a run for workers that join by themselves, or resume the one in `out`.
 
     Writes `invite.json` in the `secrets` folder. `certificates` is a folder with your own
-    `ca.pem`, `certificate.pem` and `key.pem`.
+    `ca.pem`, `certificate.pem` and `key.pem`. `monitor` is a port for the live page and Prometheus
+    metrics.
     """
     folder = Path(out) if out else default_folder(experiment)
     resolved = with_model(load_experiment(experiment), model)
@@ -58,14 +63,16 @@ def serve(
 
     return run_server(
         replace(
-            plan_server(resolved, folder, kept_in, model, on_round),
+            plan_server(resolved, folder, kept_in, model, on_round, on_status),
             listen=bound,
             advertise=advertised,
             identity=identity,
             device=device,
             threads=min(threads, available_cores()),
             companion=announce,
-        )
+        ),
+        monitor,
+        tensorboard,
     )
 
 

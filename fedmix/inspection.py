@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from fedmix.inference import as_cell
+from fedmix.pictures import as_images, as_png, in_stored_units
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
 from fedmix_client.training.release import release_means
@@ -53,8 +54,7 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
     ]
     x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
     if schema.kind != "text":
-        shape = (-1, *[1] * (len(schema.input_shape) - 1))
-        x = x * torch.tensor(schema.std).view(shape) + torch.tensor(schema.mean).view(shape)
+        x = in_stored_units(x, schema)
     yield f"Shared: {len(y)} means"
     yield from _write_means(Means(x, y), schema, out)
 
@@ -152,18 +152,13 @@ def _write_means(means: Means, schema: DataSchema, out: Path) -> Iterator[str]:
 
 
 def _contact_sheet(x: Tensor, schema: DataSchema) -> bytes:
-    low, high = schema.bounds or (float(x.min()), float(x.max()))
-    pixels = ((x - low) / (high - low or 1)).clamp(0, 1).mul(255).round().byte()
-    if pixels.shape[1] not in (1, 3):
-        pixels = pixels.flatten(1, 2).unsqueeze(1)  # the channels, one above the other
-    count, _, height, width = pixels.shape
+    tiles = as_images(x, schema)
+    count, (width, height) = len(tiles), tiles[0].size
     across = math.ceil(math.sqrt(count))
     size = (across * (width + 1) - 1, math.ceil(count / across) * (height + 1) - 1)
     sheet = Image.new("RGB", size, "white")
-    for index, tile in enumerate(pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1)):
+    for index, tile in enumerate(tiles):
         corner = (index % across * (width + 1), index // across * (height + 1))
-        sheet.paste(Image.fromarray(tile.numpy()), corner)
+        sheet.paste(tile, corner)
     zoom = max(1, min(_TILE_SIDE // max(height, width), 2000 // max(size)))
-    content = io.BytesIO()
-    sheet.resize((size[0] * zoom, size[1] * zoom), Image.Resampling.NEAREST).save(content, "PNG")
-    return content.getvalue()
+    return as_png(sheet.resize((size[0] * zoom, size[1] * zoom), Image.Resampling.NEAREST))

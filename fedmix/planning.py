@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from fedmix.event_loop import run_to_end
-from fedmix.report import write_report
+from fedmix.event_loop import Errands, run_to_end
+from fedmix.monitoring.attaching import observed
+from fedmix.report import try_report
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment, load_experiment
 from fedmix_common.models import ModelFactory, build_model, resolve_factory
 from fedmix_common.wire.address import Address
 from fedmix_server import serving
+from fedmix_server.progress.status import RunStatus
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
 ExperimentSource = Experiment | str | Path
 OnRound = Callable[[RoundMetrics], None]
+OnStatus = Callable[[RunStatus], None]
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ def plan_server(
     secrets: Path,
     model: str | ModelFactory | None = None,
     on_round: OnRound | None = None,
+    on_status: OnStatus | None = None,
 ) -> serving.ServerPlan:
     """Load the data and try the model, so that a mistake shows before anything has started."""
     RunFolder(out).check_usable(experiment)
@@ -66,13 +71,19 @@ def plan_server(
         listen=Address("127.0.0.1", 0),
         factory=factory,
         on_round=on_round or serving.ServerPlan.on_round,
-        on_end=write_report,
+        on_status=on_status or serving.ServerPlan.on_status,
+        on_end=try_report,
     )
 
 
-def run_server(plan: serving.ServerPlan) -> RunResult:
-    with _threads_restored():
-        run_to_end(serving.serve(plan))
+def run_server(
+    plan: serving.ServerPlan, monitor: str | int | None = None, tensorboard: bool = False
+) -> RunResult:
+    errands = Errands()
+    if plan.on_round is not serving.ServerPlan.on_round:
+        plan = replace(plan, on_round=partial(errands.call, plan.on_round))
+    with _threads_restored(), observed(plan, monitor, tensorboard) as plan:
+        run_to_end(serving.serve(plan), errands)
     return RunResult(plan.out)
 
 

@@ -17,6 +17,7 @@ from fedmix.launch.ray_workers import ray_workers
 from fedmix.planning import (
     ExperimentSource,
     OnRound,
+    OnStatus,
     RunResult,
     default_folder,
     plan_server,
@@ -45,13 +46,16 @@ def run(
     model: str | ModelFactory | None = None,
     ray: str | None = None,
     on_round: OnRound | None = None,
+    on_status: OnStatus | None = None,
+    monitor: str | int | None = None,
+    tensorboard: bool = False,
 ) -> RunResult:
     """Run a benchmark on this machine, or resume the one in `out`.
 
     `experiment` may be a preset's name or a TOML file. `data` is your own files or a torch Dataset,
     to be split between clients. `model` is a model's name or a factory; a factory cannot be sent to
     another process, so it trains on one worker inside this one. `ray` is the address of a Ray
-    cluster to start the workers on.
+    cluster to start the workers on. `monitor` is a port for the live page and Prometheus metrics.
     """
     folder = Path(out) if out else default_folder(experiment)
     with _data_as_files(data, folder) as settings, TemporaryDirectory(prefix="fedmix-") as secrets:
@@ -60,7 +64,7 @@ def run(
             raise InputError(
                 "A sites run needs `fedmix server`, and `fedmix client --data` at each site."
             )
-        plan = plan_server(resolved, folder, Path(secrets), model, on_round)
+        plan = plan_server(resolved, folder, Path(secrets), model, on_round, on_status)
         worker = WorkerPlan(
             invite=Secrets(plan.secrets).common_invite,
             benchmark_data=Path(resolved.data.path) if resolved.data.path else None,
@@ -70,12 +74,11 @@ def run(
         )
         if ray is not None:
             with ray_workers(ray, plan, worker, workers) as on_cluster:
-                return run_server(on_cluster)
+                return run_server(on_cluster, monitor, tensorboard)
         with LocalWorkers(worker, workers, resolved.clients_per_round) as crew:
             spare = max(1, available_cores() - crew.count * threads)
-            return run_server(
-                replace(plan, device=device, threads=spare, settle=0, companion=crew.supervise)
-            )
+            plan = replace(plan, device=device, threads=spare, settle=0, companion=crew.supervise)
+            return run_server(plan, monitor, tensorboard)
 
 
 @contextmanager

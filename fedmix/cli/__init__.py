@@ -13,6 +13,7 @@ from fedmix.cli import (
     container_commands,
     data_commands,
     federation_commands,
+    report_commands,
     sweep_command,
     trust_commands,
 )
@@ -24,6 +25,8 @@ for command in (
     federation_commands.run,
     federation_commands.server,
     federation_commands.client,
+    report_commands.status,
+    report_commands.report,
     trust_commands.invite,
     trust_commands.health,
     container_commands.up,

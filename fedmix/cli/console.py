@@ -1,22 +1,26 @@
-"""What the terminal shows: log lines, and a progress bar where there is a terminal."""
+"""What the terminal shows: log lines, and a live view where there is a terminal."""
 
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedmix_server.storage.metrics import RoundMetrics
 
 log = logging.getLogger("fedmix")
 
+_MOST_WORKERS = 8
+
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        sys.stderr.write(f"{prefix}{self.format(record)}\n")  # looked up late: the bar replaces it
+        sys.stderr.write(f"{prefix}{self.format(record)}\n")  # looked up late: the view swaps it
 
 
 def show_log(level: int = logging.INFO) -> None:
@@ -26,32 +30,34 @@ def show_log(level: int = logging.INFO) -> None:
 
 
 @contextmanager
-def round_progress(rounds: int) -> Iterator[Callable[["RoundMetrics"], None]]:
-    if not sys.stderr.isatty():
-        yield lambda metrics: log.info("Round %d/%d: %s", metrics.round, rounds, _summary(metrics))
+def progress_view(rounds: int) -> Iterator[dict[str, Any]]:
+    """Yields the callbacks, by the names that `run` and `serve` give them."""
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield {"on_round": partial(_log_round, rounds)}
         return
-    from rich import progress
     from rich.console import Console
+    from rich.live import Live
 
-    columns = (
-        progress.TextColumn("Round"),
-        progress.MofNCompleteColumn(),
-        progress.BarColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-        progress.TextColumn("{task.description}"),
+    from fedmix.monitoring.terminal import draw_status
+    from fedmix_server.progress.status import RunStatus
+
+    latest = deque([RunStatus(rounds=rounds, waiting_for="PyTorch and the data to load")], maxlen=1)
+    view = Live(
+        console=Console(stderr=True, soft_wrap=True),  # so that a logged command can be copied
+        get_renderable=lambda: draw_status(latest[0], _MOST_WORKERS),
+        refresh_per_second=2,
+        transient=True,
     )
-    console = Console(stderr=True, soft_wrap=True)
-    with progress.Progress(*columns, console=console, refresh_per_second=4) as bar:
-        task = bar.add_task("", total=rounds)
-
-        def show(metrics: "RoundMetrics") -> None:
-            if not bar.tasks[0].completed:  # rounds from before a resume say nothing of the speed
-                bar.reset(task, completed=metrics.round - 1)
-            bar.update(task, completed=metrics.round, description=_summary(metrics))
-
-        yield show
+    try:
+        with view:
+            yield {"on_status": latest.append}
+    except KeyboardInterrupt:
+        if latest[0].round:
+            log.info("Stopped after round %d. The same command resumes.", latest[0].round)
+        raise
 
 
-def _summary(metrics: "RoundMetrics") -> str:
+def _log_round(rounds: int, metrics: "RoundMetrics") -> None:
     accuracy = "" if metrics.accuracy is None else f"accuracy {metrics.accuracy:.1%}, "
-    return f"{accuracy}loss {metrics.loss:.3f}, {metrics.clients} clients, {metrics.seconds:.2f} s"
+    figures = f"loss {metrics.loss:.3f}, {metrics.clients} clients, {metrics.seconds:.2f} s"
+    log.info("Round %d/%d: %s%s", metrics.round, rounds, accuracy, figures)

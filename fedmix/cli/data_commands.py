@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 from fedmix.cli import options
 
-RunDir = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
 Inputs = Annotated[
     Path, Argument(metavar="PATH", help="A folder of images, a table, an .npz or LEAF JSON.")
 ]
@@ -41,7 +40,7 @@ def inspect(
     print("\n".join(lines))  # at once, so that the files are written even if a pipe closes
 
 
-def evaluate(run_dir: RunDir, path: Inputs, model: options.Model = None) -> None:
+def evaluate(run_dir: options.RunDir, path: Inputs, model: options.Model = None) -> None:
     """Score a run's model on labelled records."""
     from fedmix import inference
 
@@ -51,7 +50,7 @@ def evaluate(run_dir: RunDir, path: Inputs, model: options.Model = None) -> None
     )
 
 
-def predict(run_dir: RunDir, path: Inputs, model: options.Model = None) -> None:
+def predict(run_dir: options.RunDir, path: Inputs, model: options.Model = None) -> None:
     """Print the predicted class of each input, as CSV."""
     from fedmix import inference
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from fedmix.cli import options
-from fedmix.cli.console import round_progress, show_log
+from fedmix.cli.console import progress_view, show_log
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.site.policy import SitePolicy
 
@@ -29,13 +29,15 @@ def run(
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Start the workers on this Ray cluster.")
     ] = None,
+    monitor: options.Monitor = None,
+    tensorboard: options.TensorBoard = False,
 ) -> None:
     """Run a coordinator and its workers on this machine."""
     resolved = options.experiment_from(experiment, settings)
     show_log()
-    from fedmix import planning, running
+    with progress_view(resolved.rounds) as callbacks:
+        from fedmix import planning, running
 
-    with round_progress(resolved.rounds) as on_round:
         result = running.run(
             resolved,
             out=out or planning.default_folder(experiment),
@@ -43,7 +45,9 @@ def run(
             threads=threads,
             device=device,
             ray=ray,
-            on_round=on_round,
+            monitor=monitor,
+            tensorboard=tensorboard,
+            **callbacks,
         )
     _print_result(result)
 
@@ -69,13 +73,15 @@ def server(
     ] = None,
     device: options.Device = "auto",
     threads: Annotated[int, Option(min=1, help="Threads for evaluation.")] = 1,
+    monitor: options.Monitor = None,
+    tensorboard: options.TensorBoard = False,
 ) -> None:
     """Coordinate a run for workers that join with its invite."""
     resolved = options.experiment_from(experiment, settings)
     show_log()
-    from fedmix import hosting, planning
+    with progress_view(resolved.rounds) as callbacks:
+        from fedmix import hosting, planning
 
-    with round_progress(resolved.rounds) as on_round:
         result = hosting.serve(
             resolved,
             out=out or planning.default_folder(experiment),
@@ -85,7 +91,9 @@ def server(
             certificates=certificates,
             device=device,
             threads=threads,
-            on_round=on_round,
+            monitor=monitor,
+            tensorboard=tensorboard,
+            **callbacks,
         )
     _print_result(result)
 
@@ -132,6 +140,9 @@ def _exit_with_supervisor() -> None:
 
 
 def _print_result(result: "RunResult") -> None:
+    from fedmix_server.storage.run_folder import REPORT_FILE
+
     last = result.metrics[-1]
+    saved = "model and report are" if (result.folder / REPORT_FILE).exists() else "model is"
     accuracy = "" if last.accuracy is None else f" with accuracy {last.accuracy:.1%}"
-    print(f"Finished {last.round} rounds{accuracy}. The model and report are in {result.folder}.")
+    print(f"Finished {last.round} rounds{accuracy}. The {saved} in {result.folder}.")

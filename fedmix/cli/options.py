@@ -18,6 +18,12 @@ Out = Annotated[
     Path | None,
     Option(metavar="DIR", help="The run folder; a run in it resumes.", show_default="runs/NAME"),
 ]
+RunDir = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
+Monitor = Annotated[
+    str | None,
+    Option(metavar="PORT", help="Serve a live page and Prometheus metrics. Also takes HOST:PORT."),
+]
+TensorBoard = Annotated[bool, Option("--tensorboard", help="Write TensorBoard events.")]
 SecretsFolder = Annotated[
     Path | None,
     Option(metavar="DIR", help="Keys and invites.", show_default="in your state directory"),

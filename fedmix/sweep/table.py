@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, stdev
 
 from fedmix.inference import as_cell
 from fedmix.sweep.outcome import Outcome, read_outcome
 from fedmix.sweep.spec import Row, Sweep
+from fedmix.wording import mean_and_spread, mean_of, spread_of
 from fedmix_common.errors import WorkerError
 
 
@@ -58,9 +58,9 @@ class Table:
         writer.writerow(["method", *self._keys, *figures, "notes"])
         for summary in self.summaries:
             scores = summary.accuracies
-            values = [_mean(scores), _spread(scores), len(summary.outcomes), len(scores)]
+            values = [mean_of(scores), spread_of(scores), len(summary.outcomes), len(scores)]
             if self._sweep.target:
-                values += [len(summary.rounds), _mean(summary.rounds), _mean(summary.seconds)]
+                values += [len(summary.rounds), mean_of(summary.rounds), mean_of(summary.seconds)]
             numbers = ["" if value is None else round(value, 6) for value in values]
             labels = map(as_cell, self._labels(summary.row))
             writer.writerow([*labels, *numbers, summary.notes])
@@ -107,7 +107,7 @@ class Table:
         for summary in self.summaries:
             finished, seeds = len(summary.accuracies), len(summary.outcomes)
             line = self._labels(summary.row)
-            line.append(_figure([100 * score for score in summary.accuracies], 1))
+            line.append(mean_and_spread([100 * score for score in summary.accuracies], 1))
             line.append(str(seeds) if finished == seeds else f"{finished} of {seeds}")
             if target:
                 line += [_cost(summary.rounds, finished, 0), _cost(summary.seconds, finished, 1)]
@@ -117,23 +117,14 @@ class Table:
         return lines
 
 
-def _mean(values: Sequence[float]) -> float | None:
-    return fmean(values) if values else None
-
-
-def _spread(values: Sequence[float]) -> float | None:
-    return stdev(values) if len(values) > 1 else None
-
-
-def _figure(values: Sequence[float], digits: int) -> str:
-    figures = (_mean(values), _spread(values))
-    return " ± ".join(f"{figure:.{digits}f}" for figure in figures if figure is not None) or "-"
-
-
 def _cost(values: Sequence[float], finished: int, digits: int) -> str:
     if len(values) == finished:
-        return _figure(values, digits)
-    return f"{_figure(values, digits)} ({len(values)} of {finished})" if values else "not reached"
+        return mean_and_spread(values, digits)
+    return (
+        f"{mean_and_spread(values, digits)} ({len(values)} of {finished})"
+        if values
+        else "not reached"
+    )
 
 
 def _aligned(lines: list[list[str]]) -> list[list[str]]:

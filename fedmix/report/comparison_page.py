@@ -1,0 +1,90 @@
+"""A page that compares runs. Those that differ only in their seed count as one experiment."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedmix.report.curves import PENS, History, draw_curves, history_of
+from fedmix.report.rendering import render
+from fedmix.wording import mean_and_spread
+from fedmix_server.progress.status import RunStatus
+from fedmix_server.progress.status_file import read_status
+from fedmix_server.storage.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path  # from the folder that holds all the runs
+    seed: int
+    settings: dict[str, Any]  # without the seed
+    status: RunStatus
+    history: History
+
+
+@dataclass(frozen=True)
+class Group:
+    runs: list[Run]
+
+    @property
+    def name(self) -> str:
+        parents = {run.path.parent for run in self.runs}
+        is_cell = all(run.path.name == f"seed-{run.seed}" for run in self.runs)
+        if is_cell and len(parents) == 1 and parents != {Path()}:
+            return str(*parents)
+        return ", ".join(str(run.path) for run in self.runs)
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.status.state == "finished"]
+
+    @property
+    def histories(self) -> list[History]:
+        """Of the finished runs, or else of the one that got furthest."""
+        runs = self.finished or [max(self.runs, key=lambda run: run.status.round)]
+        return [run.history for run in runs]
+
+    @property
+    def figures(self) -> list[str]:
+        ends = [run.status for run in self.finished]
+        return [
+            mean_and_spread([100 * end.accuracy for end in ends if end.accuracy is not None], 1),
+            mean_and_spread([end.seconds for end in ends], 1),
+            mean_and_spread([n / 1e6 for end in ends if (n := sum(end.tensor_bytes.values()))], 1),
+        ]
+
+
+def comparison_page(folders: Sequence[RunFolder]) -> str:
+    root = Path(os.path.commonpath([folder.path.resolve().parent for folder in folders]))
+    groups = _grouped([_read(folder, root) for folder in folders])
+    settings = [group.runs[0].settings for group in groups]
+    common = {k: v for k, v in settings[0].items() if all(s.get(k) == v for s in settings)}
+    return render(
+        "comparison",
+        name=root.name,
+        runs=len(folders),
+        groups=groups,
+        pens=PENS,
+        curves=draw_curves([group.histories for group in groups]),
+        common=common,
+    )
+
+
+def _read(folder: RunFolder, root: Path) -> Run:
+    settings = folder.experiment().resolved()
+    path, seed = folder.path.resolve().relative_to(root), settings.pop("seed")
+    return Run(path, seed, settings, read_status(folder.path), history_of(folder.metrics))
+
+
+def _grouped(runs: Sequence[Run]) -> list[Group]:
+    """A repeat of the same seed says nothing of the spread over seeds, so it stands apart."""
+    groups: dict[tuple[str, int], list[Run]] = defaultdict(list)
+    repeats: Counter[tuple[str, int]] = Counter()
+    for run in runs:
+        experiment = json.dumps(run.settings, sort_keys=True)
+        groups[experiment, repeats[experiment, run.seed]].append(run)
+        repeats[experiment, run.seed] += 1
+    return [Group(members) for members in groups.values()]

@@ -1,0 +1,68 @@
+"""Figures and states in words, alike in the terminal and in pages."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from fedmix_server.progress.status import RunStatus, WorkerStatus
+
+_LONG_SILENCE = 10.0
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.{2 if seconds < 1 else 1}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def mean_of(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def spread_of(values: Sequence[float]) -> float | None:
+    return stdev(values) if len(values) > 1 else None
+
+
+def mean_and_spread(values: Sequence[float], digits: int) -> str:
+    figures = (mean_of(values), spread_of(values))
+    return " ± ".join(f"{figure:.{digits}f}" for figure in figures if figure is not None) or "-"
+
+
+def figures_of(status: RunStatus) -> str:
+    figures = []
+    if status.accuracy is not None:
+        figures.append(f"accuracy {status.accuracy:.1%}")
+    if status.loss is not None:
+        figures += [f"loss {status.loss:.3f}", f"{duration(status.seconds)} in rounds"]
+    if status.seconds_left:
+        figures.append(f"about {duration(status.seconds_left)} left")
+    return ", ".join(figures)
+
+
+def situation_of(status: RunStatus) -> str:
+    if status.state == "stopped":
+        return "Stopped: no coordinator is running. The command that started it resumes it."
+    if status.state != "running":
+        return f"{status.state.capitalize()}. {status.error or ''}".strip()
+    if status.silent_seconds > _LONG_SILENCE:
+        return f"The coordinator exists, but has been silent for {duration(status.silent_seconds)}."
+    return f"Waiting for {status.waiting_for}." if status.waiting_for else "Running."
+
+
+def doing(worker: WorkerStatus) -> str:
+    return worker.activity + (f" ({worker.clients:,} clients)" if worker.clients > 1 else "")
+
+
+def first_workers(status: RunStatus, most: int) -> tuple[list[WorkerStatus], str]:
+    """The workers to list, and a line that sums up the rest. Busy ones may be holding a round."""
+    if len(status.workers) <= most:
+        return status.workers, ""
+    workers = sorted(status.workers, key=lambda worker: worker.activity == "idle")
+    rest = Counter(worker.activity for worker in workers[most:])
+    kinds = ", ".join(f"{count:,} {activity}" for activity, count in rest.most_common())
+    return workers[:most], f"and {rest.total():,} more: {kinds}"
