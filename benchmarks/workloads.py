@@ -109,7 +109,7 @@ class Workload:
 
     def experiment(self, settings: dict[str, Any]) -> Experiment:
         name = self.case.model if isinstance(self.case.model, str) else "custom"
-        return from_keys({"model.name": name, "train.epochs": 1, **settings})
+        return from_keys({"recipe": "plain", "model.name": name, "train.epochs": 1, **settings})
 
     def model(self) -> nn.Module:
         factory = None if isinstance(self.case.model, str) else self.case.model

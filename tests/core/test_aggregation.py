@@ -132,6 +132,15 @@ def test_adam_and_yogi_move_parameters_and_only_average_buffers(optimiser, squar
     assert found == pytest.approx({"weight": wanted, "running_var": 1.05}, rel=1e-4)
 
 
+def test_nesterov_settles_at_once_where_every_round_reaches_the_same_model():
+    options, seen = Aggregate(optimiser="nesterov", momentum=0.8, moving_average=0.9), []
+    state = GlobalState(0, model(0.0))
+    for _ in range(3):
+        state = advance(state, model(1.0), ["w"], options)
+        seen += [float(unpack(each)["w"]) for each in (state.weights, state.delivered)]
+    assert seen == pytest.approx([1.8, 1, 1, 1, 1, 1])
+
+
 def test_the_label_prior_weighs_each_client_by_its_records():
     parts = {
         "large": Means(torch.zeros(2, 1), torch.tensor([[1.0, 0.0], [0.8, 0.2]])),
@@ -143,9 +152,9 @@ def test_the_label_prior_weighs_each_client_by_its_records():
 def test_the_moving_average_forgets_the_initial_weights():
     state, seen = GlobalState(0, model(100.0)), []
     for value in (2.0, 4.0, 8.0):
-        state = advance(state, model(value), ["w"], Aggregate(moving_average=0.6))
+        state = advance(state, model(value), ["w"], Aggregate(moving_average=0.2))
         seen.append(float(unpack(state.delivered)["w"]))
-    assert seen == pytest.approx([2, 3, 0.6 * 3 + 0.4 * 8])
+    assert seen == pytest.approx([2, 26 / 7, 0.2 * 26 / 7 + 0.8 * 8])
 
 
 @pytest.mark.parametrize(

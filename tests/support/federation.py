@@ -22,6 +22,7 @@ from fedmix_server.storage.run_folder import RunFolder
 from fedmix_server.trust.secrets import Secrets
 
 SMALL = {
+    "recipe": "plain",
     "rounds": 2,
     "clients_per_round": 4,
     "partition.clients": 5,

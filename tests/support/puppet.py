@@ -64,6 +64,8 @@ class PuppetWorker:
 
     def answer(self, task, tensors, cut=None, **fields):
         bundle = pack(tensors)
+        if task.kind == pb.Task.MEANS:  # all are the first client's
+            fields.setdefault("means", [len(tensors["y"])] + [0] * (len(task.clients) - 1))
         self.send(result=pb.Result(id=task.id, manifest=manifest_of(bundle.layout), **fields))
         for chunk in chunks_of(Bundle(bundle.layout, bundle.buffer[:cut])):
             self.send(chunk=chunk)

@@ -30,7 +30,7 @@ def random_share(count, shape, classes=2, seed=0):
 
 def trainer_of(settings, schema, make=None, **options):
     """The trainer, and a model of its own with the same initial weights."""
-    experiment = from_keys({"train.epochs": 1, "train.lr": 1.0, **settings})
+    experiment = from_keys({"recipe": "plain", "train.epochs": 1, "train.lr": 1.0, **settings})
     factory = make and (lambda shape, classes: make())
     make_model = partial(build_model, experiment, schema, factory)
     return Trainer(experiment, schema, make_model, torch.device("cpu"), **options), make_model()

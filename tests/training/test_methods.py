@@ -120,6 +120,13 @@ def test_logit_adjustment_touches_only_the_local_labels_term():
     assert found == (1 - slope * z, loss)
 
 
+def test_logit_adjustment_is_relative_to_the_pools_prior():
+    settings = {"method.name": "naivemix", "train.logit_adjust": True, **LAM}
+    as_skewed = Means(POOL.x, POOL.y, torch.tensor([1.0, 0.0]))
+    assert step(settings, pool=as_skewed) == after(1.25**2, 0.75)
+    assert step(settings, pool=None) == after(1, 1)  # nobody shared a mean
+
+
 def test_the_rate_decays_by_round():
     found = step({"method.name": "fedavg", "train.lr_decay": 0.5}, round_number=3)
     assert found == (1 - 0.25 * (s(1) - 1), entropy(1, 1))

@@ -18,7 +18,7 @@ class Aggregate(Section):
     """Scale each update down to at most this L2 norm."""
     compress: Literal["bf16", "int8"] | None = None
     """For slow links: send each update's change in half or a quarter of the bytes."""
-    optimiser: Literal["sgd", "adam", "yogi"] = "sgd"
+    optimiser: Literal["sgd", "nesterov", "adam", "yogi"] = "sgd"
     """How the coordinator steps along the mean change of parameters. Buffers are only averaged."""
     lr: float = Field(1.0, gt=0)
     """That optimiser's rate. It is 0.01 for `adam` and `yogi`."""
@@ -27,7 +27,7 @@ class Aggregate(Section):
     scaffold: bool = False
     """Correct each client's drift by SCAFFOLD. Checkpoints then hold one update of each client."""
     moving_average: float = Field(0.0, ge=0, lt=1)
-    """Above 0, evaluate and deliver a moving average of the global model, with this decay."""
+    """Above 0, evaluate and deliver a moving average of the rounds' means, with this decay."""
 
 
 class Sites(Section):

@@ -12,7 +12,13 @@ from fedmix_common.experiment.partition import Partition
 from fedmix_common.experiment.rounds import Aggregate, Sites
 from fedmix_common.experiment.section import Only, Section
 
-_TUNED = {"train.logit_adjust": True, "aggregate.momentum": 0.8, "aggregate.moving_average": 0.9}
+_TUNED = {
+    "train.logit_adjust": True,
+    "train.weight_decay": 0.002,
+    "aggregate.optimiser": "nesterov",
+    "aggregate.momentum": 0.8,
+    "aggregate.moving_average": 0.95,
+}
 
 
 class Experiment(Section):
@@ -26,8 +32,8 @@ class Experiment(Section):
     """Rounds between evaluations. The last round is always evaluated."""
     clients_per_round: int = Field(10, ge=1)
     """The cohort's size: the paper's K. In a sites run the default is every site."""
-    recipe: Literal["plain", "tuned"] = "plain"
-    """`plain` is the paper's training. `tuned` adds logit adjustment, momentum and averaging."""
+    recipe: Literal["plain", "tuned"] = "tuned"
+    """`plain` is the paper's training. `tuned` changes the defaults that are listed above."""
     data: Data = Data()
     partition: Partition = Partition()
     model: Model = Model()
@@ -99,7 +105,7 @@ class Experiment(Section):
         if self.recipe == "tuned":
             for key, value in _TUNED.items():
                 self._default(key, value)
-        if self.aggregate.optimiser != "sgd":
+        if self.aggregate.optimiser in ("adam", "yogi"):
             self._default("aggregate.lr", 0.01)
             self._default("aggregate.momentum", 0.9)
         if problems := list(self._contradictions()):

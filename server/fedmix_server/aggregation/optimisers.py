@@ -16,6 +16,8 @@ def optimiser_step(
     velocity = change if velocity is None else change.add(velocity, alpha=options.momentum)
     if options.optimiser == "sgd":
         return options.lr * velocity, velocity, None
+    if options.optimiser == "nesterov":
+        return options.lr * change.add(velocity, alpha=options.momentum), velocity, None
     squares = torch.full_like(change, _ADAPTIVITY**2) if squares is None else squares
     gap = change.square() - squares
     pull = gap if options.optimiser == "adam" else gap.sign() * change.square()

@@ -32,8 +32,14 @@ def advance(
     state: GlobalState, aggregated: Bundle, parameters: Collection[str], options: Aggregate
 ) -> GlobalState:
     """The next round's state. Only parameters are optimised: a variance could become negative."""
+    if any(spec.name.endswith("running_var") for spec in aggregated.layout):
+        for name, tensor in unpack(aggregated).items():
+            if name.endswith("running_var"):
+                tensor.clamp_(min=0)  # only a faulty site sends less, but it would make all NaN
+    # Before the optimiser's step, while the parameters still fit BatchNorm's statistics.
+    average = _averaged(state, aggregated, options.moving_average)
     velocity, squares = {}, {}
-    if options.momentum or options.optimiser != "sgd" or options.lr != 1:
+    if options.momentum or options.optimiser in ("adam", "yogi") or options.lr != 1:
         old, new = unpack(state.weights), unpack(aggregated)
         for name in parameters:
             change = new[name].float() - old[name].float()
@@ -43,11 +49,6 @@ def advance(
             new[name] += step.sub_(change)
             if square is not None:
                 squares[name] = square
-    if any(spec.name.endswith("running_var") for spec in aggregated.layout):
-        for name, tensor in unpack(aggregated).items():
-            if name.endswith("running_var"):
-                tensor.clamp_(min=0)  # only a faulty site sends less, but it would make all NaN
-    average = _averaged(state, aggregated, options.moving_average)
     return GlobalState(state.round + 1, aggregated, velocity, average, squares, state.controls)
 
 
@@ -56,7 +57,7 @@ def _averaged(state: GlobalState, weights: Bundle, decay: float) -> Bundle | Non
         return None
     average = Bundle(weights.layout, weights.buffer.copy())
     if state.average:
-        decay = min(decay, state.round / (state.round + 1))  # a plain mean at first
+        decay = min(decay, state.round / (state.round + 6))  # a short run must not lag behind
         old = unpack(state.average)
         for name, tensor in unpack(average).items():
             if tensor.is_floating_point():
