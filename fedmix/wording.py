@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
+from typing import get_args
 
-from fedmix_server.progress.status import RunStatus, WorkerStatus
+from fedmix_server.progress.status import Activity, RunStatus, WorkerStatus
 
 _LONG_SILENCE = 10.0
 
@@ -62,7 +63,7 @@ def first_workers(status: RunStatus, most: int) -> tuple[list[WorkerStatus], str
     """The workers to list, and a line that sums up the rest. Busy ones may be holding a round."""
     if len(status.workers) <= most:
         return status.workers, ""
-    workers = sorted(status.workers, key=lambda worker: worker.activity == "idle")
+    workers = sorted(status.workers, key=lambda worker: get_args(Activity).index(worker.activity))
     rest = Counter(worker.activity for worker in workers[most:])
     kinds = ", ".join(f"{count:,} {activity}" for activity, count in rest.most_common())
     return workers[:most], f"and {rest.total():,} more: {kinds}"

@@ -3,8 +3,7 @@
 import logging
 import os
 import sys
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,17 +13,23 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("fedmix")
 
-_MOST_WORKERS = 8
 
+class _Lines(logging.Handler):
+    def __init__(self, write: Callable[[str], None]) -> None:
+        super().__init__()
+        self._write = write
 
-class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        sys.stderr.write(f"{prefix}{self.format(record)}\n")  # looked up late: the view swaps it
+        self._write(prefix + self.format(record))
+
+
+def _to_stderr(line: str) -> None:
+    sys.stderr.write(f"{line}\n")
 
 
 def show_log(level: int = logging.INFO) -> None:
-    log.handlers = [_ToStderr()]
+    log.handlers = [_Lines(_to_stderr)]
     log.propagate = False
     log.setLevel(logging.DEBUG if os.environ.get("FEDMIX_DEBUG") else level)
 
@@ -35,26 +40,19 @@ def progress_view(rounds: int) -> Iterator[dict[str, Any]]:
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         yield {"on_round": partial(_log_round, rounds)}
         return
-    from rich.console import Console
-    from rich.live import Live
+    from fedmix.cli.live_view import LiveView
 
-    from fedmix.monitoring.terminal import draw_status
-    from fedmix_server.progress.status import RunStatus
-
-    latest = deque([RunStatus(rounds=rounds, waiting_for="PyTorch and the data to load")], maxlen=1)
-    view = Live(
-        console=Console(stderr=True, soft_wrap=True),  # so that a logged command can be copied
-        get_renderable=lambda: draw_status(latest[0], _MOST_WORKERS),
-        refresh_per_second=2,
-        transient=True,
-    )
+    view, plain = LiveView(rounds), log.handlers
+    log.handlers = [_Lines(view.write)]
     try:
         with view:
-            yield {"on_status": latest.append}
+            yield {"on_status": view.update}
     except KeyboardInterrupt:
-        if latest[0].round:
-            log.info("Stopped after round %d. The same command resumes.", latest[0].round)
+        if view.status.round:
+            _to_stderr(f"Stopped after round {view.status.round}. The same command resumes.")
         raise
+    finally:
+        log.handlers = plain
 
 
 def _log_round(rounds: int, metrics: "RoundMetrics") -> None:

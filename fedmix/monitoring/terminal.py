@@ -21,11 +21,11 @@ def draw_status(status: RunStatus, most_workers: int) -> RenderableType:
     lines: list[RenderableType] = [progress]
     if figures := wording.figures_of(status):
         lines.append(_text(figures[0].upper() + figures[1:]))
-    lines.append(_text(wording.situation_of(status), _STYLES.get(status.state, "red"), wraps=True))
+    lines.append(_text(wording.situation_of(status), _STYLES.get(status.state, "red")))
     workers, rest = wording.first_workers(status, most_workers)
     if workers:
-        names = Column("Worker", max_width=32)
-        devices = Column("Device", max_width=16)
+        names = Column("Worker", max_width=32, no_wrap=True)
+        devices = Column("Device", max_width=16, no_wrap=True)
         table = Table(names, devices, "Doing", box=None, pad_edge=False)
         for worker in workers:
             table.add_row(*map(_text, (worker.name, worker.device or "-", wording.doing(worker))))
@@ -35,6 +35,6 @@ def draw_status(status: RunStatus, most_workers: int) -> RenderableType:
     return Group(*lines)
 
 
-def _text(words: str, style: str = "", *, wraps: bool = False) -> Text:
+def _text(words: str, style: str = "") -> Text:
     """Neither rich's markup nor a terminal's control characters take effect."""
-    return Text(printable(words), style, no_wrap=not wraps, overflow="ellipsis")
+    return Text(printable(words), style)

@@ -21,6 +21,7 @@ _PHASES = {
 _CARGOES = {
     "model": "Model, to workers",
     "pool": "Pool, to workers",
+    "drift": "Corrections, to workers",
     "update": "Updates, from workers",
     "means": "Means, from workers",
 }

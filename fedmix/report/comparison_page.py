@@ -11,6 +11,7 @@ from typing import Any
 from fedmix.report.curves import PENS, History, draw_curves, history_of
 from fedmix.report.rendering import render
 from fedmix.wording import mean_and_spread
+from fedmix_common.experiment import Experiment
 from fedmix_server.progress.status import RunStatus
 from fedmix_server.progress.status_file import read_status
 from fedmix_server.storage.run_folder import RunFolder
@@ -19,10 +20,17 @@ from fedmix_server.storage.run_folder import RunFolder
 @dataclass(frozen=True)
 class Run:
     path: Path  # from the folder that holds all the runs
-    seed: int
-    settings: dict[str, Any]  # without the seed
+    experiment: Experiment
     status: RunStatus
     history: History
+
+    @property
+    def seed(self) -> int:
+        return self.experiment.seed
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.experiment.resolved().items() if key != "seed"}
 
 
 @dataclass(frozen=True)
@@ -60,8 +68,6 @@ class Group:
 def comparison_page(folders: Sequence[RunFolder]) -> str:
     root = Path(os.path.commonpath([folder.path.resolve().parent for folder in folders]))
     groups = _grouped([_read(folder, root) for folder in folders])
-    settings = [group.runs[0].settings for group in groups]
-    common = {k: v for k, v in settings[0].items() if all(s.get(k) == v for s in settings)}
     return render(
         "comparison",
         name=root.name,
@@ -69,14 +75,24 @@ def comparison_page(folders: Sequence[RunFolder]) -> str:
         groups=groups,
         pens=PENS,
         curves=draw_curves([group.histories for group in groups]),
-        common=common,
+        common=_common_settings([group.runs[0] for group in groups]),
     )
 
 
 def _read(folder: RunFolder, root: Path) -> Run:
-    settings = folder.experiment().resolved()
-    path, seed = folder.path.resolve().relative_to(root), settings.pop("seed")
-    return Run(path, seed, settings, read_status(folder.path), history_of(folder.metrics))
+    path = folder.path.resolve().relative_to(root)
+    return Run(path, folder.experiment(), read_status(folder.path), history_of(folder.metrics))
+
+
+def _common_settings(runs: Sequence[Run]) -> dict[str, Any]:
+    """The keys with one value wherever they apply. FedAvg having no `lam` is no difference."""
+    every = [(run.experiment, run.settings) for run in runs]
+    given = {key: value for _, settings in every for key, value in settings.items()}
+    return {
+        key: value
+        for key, value in given.items()
+        if all(own.get(key) == value or each.unmet_condition(key) for each, own in every)
+    }
 
 
 def _grouped(runs: Sequence[Run]) -> list[Group]:

@@ -56,7 +56,7 @@ def draw_curves(groups: Sequence[Sequence[History]]) -> Markup:
         for runs, pen in zip(groups, PENS, strict=False):
             _draw_line(axes, runs, x, y, pen)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=x == ROUND, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
     svg = io.StringIO()

@@ -18,7 +18,7 @@ def take(folder: Path) -> bytes:
             for path in folder.glob(pattern):
                 name = path.relative_to(folder).as_posix()
                 is_late = pattern == "**/*" and name.startswith(("run.json", "checkpoints/"))
-                is_transient = path.name == ".lock" or path.suffix == ".partial"
+                is_transient = path.name in (".lock", ".status.json") or path.suffix == ".partial"
                 if path.is_file() and not is_late and not is_transient:
                     files.writestr(name, path.read_bytes())
     return archive.getvalue()

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from fedmix_common.errors import FedmixError
+from fedmix_server.progress.status_file import read_status
 from support.federation import eventually, small
 from support.processes import SMALL_RUN, children_of, command, fedmix, is_alive
 
@@ -31,6 +32,7 @@ def test_the_demo_learns_and_leaves_its_run_folder(tmp_path):
     [
         (["run", "--set", "round=1"], "Did you mean rounds"),
         (["client", "--invite", "absent.json"], "Cannot read the invite"),
+        (["status", "."], "not a run folder"),
         (["invite", ".", "north"], "Start `fedmix server` first"),
     ],
 )
@@ -60,10 +62,11 @@ def test_no_process_outlives_a_stopped_run(tmp_path, stop, code):
         try:
             next(line for line in run.stderr if line.startswith("Round 2/"))
             (worker,) = children_of(run.pid)
+            assert read_status(tmp_path).state == "running"
         finally:
             os.killpg(run.pid, stop)
         assert "Traceback" not in run.stderr.read()
-    assert run.returncode == code
+    assert (run.returncode, read_status(tmp_path).state) == (code, "stopped")
     eventually(lambda: not is_alive(worker), 10)
     platforms = json.loads((tmp_path / "run.json").read_text())["platforms"]
     assert "threads 1," in platforms[0]
