@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset
 
 from fedmix.launch.local import LocalWorkers
@@ -76,7 +77,8 @@ def run(
             with ray_workers(ray, plan, worker, workers) as on_cluster:
                 return run_server(on_cluster, monitor, tensorboard)
         with LocalWorkers(worker, workers, resolved.clients_per_round) as crew:
-            spare = max(1, available_cores() - crew.count * threads)
+            # torch's own count obeys OMP_NUM_THREADS, by which a sweep keeps its runs apart.
+            spare = max(1, min(available_cores() - crew.count * threads, torch.get_num_threads()))
             plan = replace(plan, device=device, threads=spare, settle=0, companion=crew.supervise)
             return run_server(plan, monitor, tensorboard)
 

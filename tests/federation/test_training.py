@@ -117,6 +117,7 @@ VARIANTS = [
     {"method.layer": "1", "method.name": "naivemix"},
     {"means.group_size": 5},
     {"means.group_size": 5, "means.grouping": "class"},
+    {"means.group_size": 5, "means.rehearse": 0.1},
     {"means.noise": 0.1},
     {"means.fold": 2},
     {"means.source": "own"},

@@ -127,6 +127,18 @@ def test_logit_adjustment_is_relative_to_the_pools_prior():
     assert step(settings, pool=None) == after(1, 1)  # nobody shared a mean
 
 
+def test_rehearsal_adds_means_whose_spread_is_restored():
+    """Means of 4 at 1.5 and 2.5 stand for records at 1 and 3, of which one joins the batch."""
+    pool = Means(torch.tensor([[1.5], [2.5]]), torch.tensor([[0.0, 1.0]] * 2))
+    settings = {"method.lam": 0.0, "means.group_size": 4, "means.rehearse": 0.1}
+    outcomes = [
+        (1 - (s(1) - 1) - 0.1 * s(z) * z, entropy(1, 1) + 0.1 * entropy(z, 0)) for z in (1, 9)
+    ]
+    settings |= {"train.batch_size": 2, "train.lr_decay": 1.0}
+    found = [step(settings, pool=pool, round_number=number) for number in range(1, 9)]
+    assert {outcomes.index(each) for each in found} == {0, 1}
+
+
 def test_the_rate_decays_by_round():
     found = step({"method.name": "fedavg", "train.lr_decay": 0.5}, round_number=3)
     assert found == (1 - 0.25 * (s(1) - 1), entropy(1, 1))

@@ -14,6 +14,7 @@ from fedmix_client.training.lane import Job
 from fedmix_client.training.losses import EXPANSIONS
 from fedmix_client.training.methods import Mixing
 from fedmix_client.training.replay import cuda_graph, replayer
+from fedmix_client.training.replay.conveyor import Conveyor
 from fedmix_client.training.replay.tape import Tape
 from fedmix_client.training.resident import Resident
 from fedmix_client.training.steps import Steps
@@ -198,12 +199,10 @@ def cuda_calls(monkeypatch):
     return calls
 
 
-def test_a_capture_follows_a_warm_up_and_its_losses_do_not_overwrite_each_other(cuda_calls):
+def test_a_capture_follows_a_warm_up(cuda_calls):
     loss = torch.zeros(())
     replay = cuda_graph.Graphs().capture(lambda: cuda_calls.append("step") or loss, CPU)
-    first = replay()
-    loss.add_(1)
-    assert (first, replay()) == (0, 1)
+    assert replay() is replay() is loss
     assert ", ".join(cuda_calls) == "step, error, step, usual, begin, step, end, replay, replay"
 
 
@@ -215,6 +214,28 @@ def test_a_failed_capture_is_followed_by_one_that_ends(cuda_calls):
     with pytest.raises(RuntimeError, match="not permitted"):
         cuda_graph.Graphs().capture(step, CPU)
     assert cuda_calls[-4:] == ["begin", "end", "begin", "end"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"method.name": "fedavg", "train.logit_adjust": False},
+        {"method.name": "localmix"},
+        {"means.rehearse": 0.1, "means.group_size": 10},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["dropout", "residual"])
+def test_steps_fed_from_the_device_are_the_usual_ones(name, settings, monkeypatch):
+    shares = [random_share(count, (2, 6, 6), 3, count) for count in (46, 77)]
+    wanted = history(CARRIED[name], settings, False, shares=shares)[0]
+    monkeypatch.setattr("fedmix_client.training.trainer.steps_at_once", lambda *_: 3)
+    feed, fed = Conveyor.__call__, []
+    monkeypatch.setattr(Conveyor, "__call__", lambda *given: fed.append(1) or feed(*given))
+    found = history(CARRIED[name], settings, True, shares=shares)[0]
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    assert len(fed) == 2
 
 
 def side_by_side(make, lanes):

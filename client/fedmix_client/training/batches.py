@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -21,6 +21,19 @@ class Block:
     positions: Tensor  # in the client's share
     batches: list[slice]  # of `positions`
 
+    def runs(self, longest: int) -> Iterator[tuple[slice, slice]]:
+        """Neighbouring batches of one size: which batches they are, and which rows."""
+        first = 0
+        for _, equal in groupby(self.batches, key=lambda batch: batch.stop - batch.start):
+            end = first + len(list(equal))
+            for start in range(first, end, longest):
+                stop = min(end, start + longest)
+                yield (
+                    slice(start, stop),
+                    slice(self.batches[start].start, self.batches[stop - 1].stop),
+                )
+            first = end
+
 
 def batch_edges(count: int, batch_size: int, fewest: int) -> list[int]:
     """A last batch below `fewest` joins the one before."""
@@ -31,12 +44,12 @@ def batch_edges(count: int, batch_size: int, fewest: int) -> list[int]:
 
 
 def epoch_blocks(
-    count: int, batch_size: int, width: int, rng: np.random.Generator, fewest: int
+    count: int, batch_size: int, width: int, rng: np.random.Generator, fewest: int, scale: int = 1
 ) -> Iterator[Block]:
-    """Shuffle records of `width` values, and cut them into batches."""
+    """Shuffle records of `width` values, and cut them into batches. `scale` enlarges blocks."""
     order = torch.from_numpy(rng.permutation(count))
     edges = batch_edges(count, batch_size, fewest)
-    batches_a_block = max(1, _VALUES_A_BLOCK // (batch_size * width))
+    batches_a_block = max(1, scale * _VALUES_A_BLOCK // (batch_size * width))
     for first in range(0, len(edges) - 1, batches_a_block):
         own = edges[first : first + batches_a_block + 1]
         batches = [slice(start - own[0], stop - own[0]) for start, stop in pairwise(own)]

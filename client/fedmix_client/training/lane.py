@@ -13,6 +13,7 @@ from fedmix_client.training.batches import Block, Preparer, batch_edges, epoch_b
 from fedmix_client.training.cut import HiddenCut, cut_for
 from fedmix_client.training.divergence import check_losses
 from fedmix_client.training.methods import METHODS, Mixing, Surroundings
+from fedmix_client.training.rehearsal import Rehearsal
 from fedmix_client.training.replay import Verdicts
 from fedmix_client.training.steps import Steps
 from fedmix_client.training.stream import Stream
@@ -46,7 +47,7 @@ class Trained:
     loss: float  # the objective's mean over the steps
 
 
-Training = Generator[Trained | None, None, None]  # None after each step, and the result at the end
+Training = Generator[Trained | None, None, None]  # None between steps, and the result at the end
 
 
 class Lane:
@@ -57,8 +58,10 @@ class Lane:
         model: nn.Module,
         precision: str,
         verdicts: Verdicts | None,
+        at_once: int,
     ) -> None:
         self._experiment, self._schema, self.model = experiment, schema, model
+        self._at_once = at_once  # steps
         self._device = next(model.parameters()).device
         self.cut = cut_for(experiment, schema, model)
         self.steps = Steps(experiment, self.cut, precision, verdicts)
@@ -79,45 +82,60 @@ class Lane:
         if len(job.share) < self._fewest or self._experiment.train.batch_size == 1:
             for layer in self._batch_norms:
                 layer.eval()
-        total, steps, unread = 0.0, 0, []
-        for loss in self._take_steps(job):
-            unread.append(loss)
-            steps += 1
-            if len(unread) == _STEPS_UNREAD:
-                total, unread = total + (yield from self._read(unread, job)), []
+        losses: list[float] = []
+        unread, count = [], 0
+        for taken in self._take_steps(job):
+            unread.append(taken)
+            count += taken.numel()
+            if count >= _STEPS_UNREAD:
+                losses += yield from self._read(unread, job)
+                unread, count = [], 0
             yield None
-        total += yield from self._read(unread, job)
         with torch.no_grad():  # no loss has seen the last step's result
-            if not torch.stack([own.sum() for own in self.model.parameters()]).isfinite().all():
-                check_losses([math.nan], self._experiment, job.client, job.round)
-        yield Trained(self.model.state_dict(), total / max(1, steps))
+            trained = [own for own in self.model.parameters() if own.requires_grad]
+            zero_if_finite = 0 * torch.stack(torch._foreach_norm(trained, 1)).sum()
+        losses += (yield from self._read([*unread, zero_if_finite], job))[:-1]
+        yield Trained(self.model.state_dict(), math.fsum(losses) / max(1, len(losses)))
 
-    def _read(self, losses: list[Tensor], job: Job) -> Generator[None, None, float]:
+    def _read(self, losses: list[Tensor], job: Job) -> Generator[None, None, list[float]]:
+        arriving = torch.hstack(losses).to("cpu", non_blocking=True)
         while self.stream.is_busy():
             yield None  # other lanes are fed meanwhile
-        values = torch.stack(losses).tolist() if losses else []
+        values = arriving.tolist()
         check_losses(values, self._experiment, job.client, job.round)
-        return math.fsum(values)
+        return values
 
     def _take_steps(self, job: Job) -> Iterator[Tensor]:
         experiment, mixing, log_prior = self._experiment, self._mixing(job), self._log_prior(job)
         self.steps.start(job.round, mixing)
         rng = random_for(experiment.seed, "batches", job.round, job.client)
         seed_torch(derive_seed(experiment.seed, "train", job.round, job.client), self._device)
-        weights, nudges = self._nudges(job)
+        rehearsal, (weights, nudges) = self._rehearsal(job), self._nudges(job)
+        is_hidden = isinstance(self.cut, HiddenCut)
         for block in self._blocks(len(job.share), rng):
             x, labels = self._prepare(job.share, block.positions, rng)
-            plain = plain_targets(labels, log_prior)
+            if extended := rehearsal and rehearsal.extend(block, x, labels):
+                block, x, labels = extended.block, extended.x, extended.labels
+            targets = plain_targets(labels, log_prior)
             if mixing:
                 foreign, foreign_labels = mixing.draw(block)
-                mixed = mixed_targets(labels, foreign_labels, experiment.method.lam, log_prior)
-            for step, batch in enumerate(block.batches):
+                targets = mixed_targets(labels, foreign_labels, experiment.method.lam, log_prior)
+            targets = extended.weighted(targets) if extended else targets
+            for batches, rows in block.runs(1 if nudges or is_hidden else self._at_once):
+                count = batches.stop - batches.start
                 if mixing:
-                    yield self.steps.mixed(x[batch], foreign[step], mixed.take(batch))
-                if not mixing or isinstance(self.cut, HiddenCut):
-                    yield self.steps.plain(x[batch], plain.take(batch))
+                    partners = foreign[rows if len(foreign) == len(x) else batches]
+                    yield self.steps.mixed(x[rows], partners, targets.take(rows), count)
+                if not mixing or is_hidden:
+                    yield self.steps.plain(x[rows], targets.take(rows), count)
                 if nudges:
                     torch._foreach_add_(weights, nudges)
+
+    def _rehearsal(self, job: Job) -> Rehearsal | None:
+        if not (self._experiment.means.rehearse and job.pool):
+            return None
+        rng = random_for(self._experiment.seed, "rehearsal", job.round, job.client)
+        return Rehearsal(self._experiment, job.pool, self._device, rng)
 
     def _nudges(self, job: Job) -> tuple[list[Tensor], list[Tensor]]:
         """The trained weights, and each one's share of the drift for one batch."""
@@ -136,7 +154,7 @@ class Lane:
         ]
 
     def _mixing(self, job: Job) -> Mixing | None:
-        method = self._experiment.method
+        method, rehearses = self._experiment.method, self._experiment.means.rehearse
         around = Surroundings(
             client=job.client,
             share=job.share,
@@ -148,13 +166,14 @@ class Lane:
             mean_per_record=bool(self._batch_norms),  # it would cancel what a whole batch shares
             rng=random_for(self._experiment.seed, "mixing", job.round, job.client),
         )
-        return METHODS[method.name](around) if method.lam else None
+        return METHODS[method.name](around) if method.lam or rehearses else None
 
     def _blocks(self, count: int, rng: np.random.Generator) -> Iterator[Block]:
         train = self._experiment.train
         width = math.prod(self._schema.input_shape) + len(self._schema.classes)
+        scale = 4 if self._at_once > 1 else 1
         for _ in range(train.epochs):
-            yield from epoch_blocks(count, train.batch_size, width, rng, self._fewest)
+            yield from epoch_blocks(count, train.batch_size, width, rng, self._fewest, scale)
 
     def _log_prior(self, job: Job) -> Tensor | None:
         """How far the client's classes are from the federation's, or else from equal shares."""

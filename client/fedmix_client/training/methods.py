@@ -32,8 +32,8 @@ class Surroundings:
 
 @dataclass(frozen=True)
 class Mixing:
-    # For a block: each batch's foreign inputs, and each record's foreign label.
-    draw: Callable[[Block], tuple[list[Tensor], Tensor]]
+    # For a block: the foreign inputs, one a batch or one a record, and each record's foreign label.
+    draw: Callable[[Block], tuple[Tensor, Tensor]]
     encode: Callable[[Tensor], Tensor]  # takes foreign inputs to the cut
     loss: MixedLoss
 
@@ -84,9 +84,8 @@ METHODS: dict[str, Callable[[Surroundings], Mixing | None]] = {
 
 
 def _with_records(around: Surroundings, source: Share, pick: Callable[[Tensor], Tensor]) -> Mixing:
-    def draw(block: Block) -> tuple[list[Tensor], Tensor]:
-        x, labels = around.prepare(source, pick(block.positions), around.rng)
-        return [x[batch] for batch in block.batches], labels
+    def draw(block: Block) -> tuple[Tensor, Tensor]:
+        return around.prepare(source, pick(block.positions), around.rng)
 
     return Mixing(draw, around.cut.encode_records, mixup)
 
@@ -96,12 +95,11 @@ def _with_means(around: Surroundings, loss: MixedLoss) -> Mixing | None:
     if not pool:
         return None
 
-    def draw(block: Block) -> tuple[list[Tensor], Tensor]:
+    def draw(block: Block) -> tuple[Tensor, Tensor]:
         sizes = [batch.stop - batch.start for batch in block.batches]
-        counts = sizes if around.mean_per_record else [1] * len(sizes)
-        picks = torch.from_numpy(around.rng.integers(len(pool), size=sum(counts)))
+        count = sum(sizes) if around.mean_per_record else len(sizes)
+        picks = torch.from_numpy(around.rng.integers(len(pool), size=count))
         owners = picks if around.mean_per_record else picks.repeat_interleave(torch.tensor(sizes))
-        x, y = to_device(pool.x[picks], device), to_device(pool.y[owners], device)
-        return list(x.split(counts)), y
+        return to_device(pool.x[picks], device), to_device(pool.y[owners], device)
 
     return Mixing(draw, around.cut.encode_means, loss)

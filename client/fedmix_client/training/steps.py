@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedmix_client.training.cut import Cut
 from fedmix_client.training.methods import Mixing
+from fedmix_client.training.rehearsal import rehearsed_rows
 from fedmix_client.training.replay import Replayer, Verdicts
 from fedmix_client.training.replay.replayer import Step
 from fedmix_client.training.sgd import Sgd
@@ -24,7 +25,8 @@ class Steps:
     ) -> None:
         self._cut, self._precision, self._lam = cut, precision, experiment.method.lam
         self._optimiser = Sgd(cut.model, experiment.train, experiment.method.mu)
-        shared = cut.model, self._optimiser.state, experiment.train.batch_size, verdicts
+        rows = experiment.train.batch_size + rehearsed_rows(experiment)
+        shared = cut.model, self._optimiser.state, rows, verdicts
         self._plain = Replayer(lambda: self._plain_step, *shared)
         self._mixed = Replayer(self._make_mixed_step, *shared)
         self._mixing: Mixing | None = None
@@ -39,11 +41,12 @@ class Steps:
         self._mixed.reset()
         self._mixing = mixing
 
-    def plain(self, x: Tensor, targets: Targets) -> Tensor:
-        return self._plain(x, targets.labels, *_prior(targets))
+    def plain(self, x: Tensor, targets: Targets, count: int = 1) -> Tensor:
+        """The rows are `count` batches of one size, end to end."""
+        return _take(self._plain, [x, targets.labels], targets.log_prior, count)
 
-    def mixed(self, x: Tensor, foreign: Tensor, targets: Targets) -> Tensor:
-        return self._mixed(x, foreign, *targets[:3], *_prior(targets))
+    def mixed(self, x: Tensor, foreign: Tensor, targets: Targets, count: int = 1) -> Tensor:
+        return _take(self._mixed, [x, foreign, *targets[:3]], targets.log_prior, count)
 
     def _plain_step(self, x: Tensor, labels: Tensor, log_prior: Tensor | None = None) -> Tensor:
         with self._arithmetic(x):
@@ -67,5 +70,9 @@ class Steps:
         return nullcontext()
 
 
-def _prior(targets: Targets) -> list[Tensor]:
-    return [] if targets.log_prior is None else [targets.log_prior]
+def _take(replayer: Replayer, rows: list[Tensor], log_prior: Tensor | None, count: int) -> Tensor:
+    shared = [] if log_prior is None else [log_prior]
+    if count == 1:
+        return replayer(*rows, *shared)
+    stacks = (each.unflatten(0, (count, -1)) for each in rows)
+    return replayer.several(*stacks, *(each.expand(count, -1) for each in shared))

@@ -17,6 +17,7 @@ from fedmix_client.training.tuning import (
     choose_precision,
     count_lanes,
     is_worth_replaying,
+    steps_at_once,
     takes_channels_last,
 )
 from fedmix_client.training.weights import copy_by_name, share_memory, tensors_of
@@ -59,6 +60,7 @@ class Trainer:
         self.precision = choose_precision(experiment.train, self.model, example)
         replay = replay and is_worth_replaying(experiment.train, self.model, example)
         self._verdicts: Verdicts | None = {} if replay else None
+        self._at_once = steps_at_once(experiment.train, self.model, example) if replay else 1
         self.lanes = [self._lane(self.model)]
 
     @property
@@ -162,4 +164,5 @@ class Trainer:
         return model.to(memory_format=torch.channels_last) if takes_channels_last(model) else model
 
     def _lane(self, model: nn.Module) -> Lane:
-        return Lane(self._experiment, self._schema, model, self.precision, self._verdicts)
+        choices = self.precision, self._verdicts, self._at_once
+        return Lane(self._experiment, self._schema, model, *choices)

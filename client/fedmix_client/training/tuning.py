@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fedmix_client.training.replay.conveyor import MOST_BATCHES
 from fedmix_common.experiment.learning import Train
 from fedmix_common.models.layers import inspecting, multiply_adds
 
@@ -30,7 +31,16 @@ def choose_precision(train: Train, model: nn.Module, example: Tensor) -> str:
 
 
 def is_worth_replaying(train: Train, model: nn.Module, example: Tensor) -> bool:
-    return not example.is_cpu or train.batch_size * multiply_adds(model, example) < _HEAVY_STEP
+    return not example.is_cpu or _is_light(train, model, example)
+
+
+def steps_at_once(train: Train, model: nn.Module, example: Tensor) -> int:
+    """A GPU takes a light step faster than the host can hand it the next batch."""
+    return MOST_BATCHES if example.is_cuda and _is_light(train, model, example) else 1
+
+
+def _is_light(train: Train, model: nn.Module, example: Tensor) -> bool:
+    return train.batch_size * multiply_adds(model, example) < _HEAVY_STEP
 
 
 def count_lanes(device: torch.device) -> int:

@@ -12,8 +12,8 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def copy_by_name(to: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
-    for name in to.keys() & source.keys():
-        to[name].copy_(source[name])
+    if names := list(to.keys() & source.keys()):
+        torch._foreach_copy_([to[name] for name in names], [source[name] for name in names])
 
 
 def share_memory(model: nn.Module, other: nn.Module) -> bool:

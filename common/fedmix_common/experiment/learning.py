@@ -54,6 +54,8 @@ class Means(Section):
     """The coordinator averages random groups of this many means."""
     source: Annotated[Literal["pool", "own", "noise"], _WITH_MEANS] = "pool"
     """What a client mixes with. `own` means and random `noise` are the paper's controls."""
+    rehearse: Annotated[float, _WITH_MEANS] = Field(0.0, ge=0)
+    """The weight of means that join each batch as records of their own. Try 0.1."""
     epsilon: Annotated[float | None, _WITH_MEANS] = Field(None, gt=0)
     """The record-level differential privacy budget of the means."""
     delta: Annotated[float, _WITH_MEANS] = Field(1e-5, gt=0, lt=1)

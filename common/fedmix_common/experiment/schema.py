@@ -14,7 +14,7 @@ from fedmix_common.experiment.section import Only, Section
 
 _TUNED = {
     "train.logit_adjust": True,
-    "train.weight_decay": 0.002,
+    "train.weight_decay": 0.001,
     "aggregate.optimiser": "nesterov",
     "aggregate.momentum": 0.8,
     "aggregate.moving_average": 0.95,
@@ -140,6 +140,18 @@ class Experiment(Section):
             yield "train.augment crops and flips images, and shakespeare is text"
         if self.means.epsilon is not None:
             yield from self._obstacles_to_privacy()
+        if self.means.rehearse:
+            yield from self._obstacles_to_rehearsal()
+
+    def _obstacles_to_rehearsal(self) -> Iterator[str]:
+        if self.means.group_size == "all" or self.means.source != "pool":
+            yield "means.rehearse needs a pool of many means: set means.group_size, such as to 10"
+        if self.method.layer or self.data.source == "shakespeare":
+            yield "means.rehearse needs means of inputs, not of hidden states or text"
+        if self.means.epsilon or self.means.noise:
+            yield "means.rehearse would amplify the noise on the means"
+        if self.method.expand == "loss":
+            yield 'means.rehearse does not combine with method.expand = "loss"'
 
     def _obstacles_to_privacy(self) -> Iterator[str]:
         if self.means.grouping == "class":

@@ -29,6 +29,8 @@ def build_model(
         factory = resolve_factory(name)
     if experiment.train.augment and schema.kind != "image":
         raise InputError(f"train.augment crops and flips images, but this is {schema.kind} data.")
+    if experiment.means.rehearse and schema.kind == "text":
+        raise InputError("means.rehearse treats means as records, which text cannot be.")
     with seeded_torch(derive_seed(experiment.seed, "model")):
         try:
             model = factory(schema.input_shape, len(schema.classes))

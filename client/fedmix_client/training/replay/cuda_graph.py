@@ -18,10 +18,13 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()  # they take turns, so they can share memory
 
     def capture(self, step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-        """Each replay draws from the generator's seed and position then, as `step` would."""
+        """Each replay draws from the generator's seed and position then, as `step` would.
+
+        It returns the same tensor every time, with new values.
+        """
         _warm_up(step)
         try:
-            graph, loss = self._captured(step)
+            graph, result = self._captured(step)
         except Exception:
             # Until some capture ends well, the generator may refuse to draw outside one.
             self._pool = torch.cuda.graph_pool_handle()
@@ -30,7 +33,7 @@ class Graphs:
 
         def replay() -> Tensor:
             graph.replay()
-            return loss.clone()  # the next replay writes over it
+            return result
 
         return replay
 

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fedmix_client.training.draws import Draws
+from fedmix_client.training.replay.conveyor import Conveyor
 from fedmix_client.training.replay.cuda_graph import Graphs
 from fedmix_client.training.replay.screening import Unrepeatable, record
 from fedmix_client.training.weights import copy_by_name, tensors_of
@@ -29,7 +31,8 @@ class _Recording:
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         torch._foreach_copy_(self.inputs, inputs)
-        return self.run()
+        loss = self.run()
+        return loss.clone() if loss.is_cuda else loss
 
 
 class Replayer:
@@ -52,11 +55,12 @@ class Replayer:
         self._verdicts = verdicts
         self._graphs: Graphs | None = None
         self._recordings: dict[tuple[torch.Size, ...], _Recording | None] = {}
+        self._conveyors: dict[tuple[torch.Size, ...], Conveyor] = {}
         self._usual: dict[int, Step] = {}
 
     @property
     def is_replaying(self) -> bool:
-        return any(self._recordings.values())
+        return any(self._recordings.values()) or bool(self._conveyors)
 
     def reset(self) -> None:
         """Forget what the usual steps have learned about the model, before each client."""
@@ -75,6 +79,27 @@ class Replayer:
             self._usual[rows] = self._make_step()
         return self._usual[rows](*inputs)
 
+    def several(self, *stacks: Tensor) -> Tensor:
+        """A step for each entry of the stacks' first axis, with less work for the host."""
+        shapes = tuple(each.shape[1:] for each in stacks)
+        if not (self._verdicts and self._verdicts.get(shapes)):
+            return torch.stack([self(*inputs) for inputs in zip(*stacks, strict=True)])
+        if shapes not in self._conveyors:
+            device, example = stacks[0].device, [each[0] for each in stacks]
+            start = _Snapshot(self._model, self._state, device)
+            try:
+                repeatable = partial(self._repeatable, device=device)
+                self._conveyors[shapes] = Conveyor(self._make_step(), example, repeatable)
+            finally:
+                start.restore()
+        return self._conveyors[shapes](*stacks)
+
+    def _repeatable(self, step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+        if device.type != "cuda":
+            return record(step, self._model, device).function()
+        self._graphs = self._graphs or Graphs()
+        return self._graphs.capture(step, device)
+
     def _try_recording(self, inputs: Sequence[Tensor], verdict: bool | None) -> _Recording | None:
         if verdict is False:
             return None
@@ -82,12 +107,9 @@ class Replayer:
         fixed = [each.clone() for each in inputs]
         start = _Snapshot(self._model, self._state, device)
         try:
-            if verdict is None or device.type != "cuda":
-                run = record(lambda: step(*fixed), self._model, device).function()
-            if device.type == "cuda":
-                self._graphs = self._graphs or Graphs()
-                run = self._graphs.capture(lambda: step(*fixed), device)
-            recording = _Recording(fixed, run)
+            if verdict is None and device.type == "cuda":
+                record(lambda: step(*fixed), self._model, device)  # only for its screening
+            recording = _Recording(fixed, self._repeatable(lambda: step(*fixed), device))
             if verdict is None:
                 _verify(recording, step, inputs, start)
         except Exception as error:  # if the fault is the model's, it recurs in the usual step
