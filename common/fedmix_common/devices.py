@@ -39,7 +39,6 @@ def open_device(requested: str, slot: int = 0, *, hide_others: bool = False) -> 
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu_id(index, os.environ.get("CUDA_VISIBLE_DEVICES"))
         index = 0
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # repeatable matrix products
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # streams that can run at once
     torch.backends.cudnn.deterministic = True
     return torch.device("cuda", index)
 

@@ -92,7 +92,7 @@ class Lane:
                 unread, count = [], 0
             yield None
         with torch.no_grad():  # no loss has seen the last step's result
-            trained = [own for own in self.model.parameters() if own.requires_grad]
+            trained: list[Tensor] = [own for own in self.model.parameters() if own.requires_grad]
             zero_if_finite = 0 * torch.stack(torch._foreach_norm(trained, 1)).sum()
         losses += (yield from self._read([*unread, zero_if_finite], job))[:-1]
         yield Trained(self.model.state_dict(), math.fsum(losses) / max(1, len(losses)))
