@@ -43,19 +43,23 @@ class Ballast(nn.Module):
 def work(options):
     from fedmix.cli import main
     from fedmix_client import workbench
-    from fedmix_client.training.trainer import Trained
+    from fedmix_client.training.lane import Trained
 
     class Echo:
         precision = "fp32"
 
-        def __init__(self, *_):
-            pass
+        def __init__(self, _experiment, _schema, make_model, _device):
+            self.model = make_model()
 
         def load(self, state):
             self.state = state
 
         def train(self, *_):
             return Trained(self.state, 0.0)
+
+        def train_all(self, jobs, deliver, _interrupted):
+            for job in jobs:
+                deliver(job, self.train())
 
     workbench.Trainer = Echo
     workbench.resolve_factory = lambda _: lambda *_: Ballast(options.megabytes)
@@ -94,7 +98,7 @@ def coordinate(options, root):
     Recorder.record = timed_record
     settings = {"rounds": options.rounds, "clients_per_round": options.clients}
     settings |= {"partition": {"kind": "iid", "clients": options.clients, "records_per_client": 10}}
-    settings |= {"method.name": "fedavg", "model.name": "custom"}
+    settings |= {"recipe": "plain", "method.name": "fedavg", "model.name": "custom"}
     experiment = load_experiment("demo", settings | {"aggregate.compress": options.compress})
     plan = planning.plan_server(
         experiment, root / "run", root / "keys", lambda *_: Ballast(options.megabytes)

@@ -61,7 +61,7 @@ def test_defaults_follow_the_keys_that_they_depend_on():
     assert loaded("data.source=files", "data.group=ward").partition.kind == "natural"
     tuned = loaded("recipe=tuned", "aggregate.momentum=0")
     assert (tuned.train.logit_adjust, tuned.aggregate.momentum) == (True, 0)
-    assert not Experiment().train.logit_adjust
+    assert Experiment().train.logit_adjust and not loaded("recipe=plain").train.logit_adjust
 
 
 def test_text_values_stay_text():
