@@ -34,8 +34,8 @@ A file starts from the defaults below, and its paths are relative to the file. U
 impossible values are refused before anything starts. So is a changed key that has no meaning in the
 experiment, unless an override took its meaning away: `lam` above is simply dropped for FedAvg.
 
-`recipe = "tuned"` sets `train.logit_adjust = true`, `aggregate.momentum = 0.8` and
-`aggregate.moving_average = 0.9`, unless you set them. Its effect has not been measured yet.
+The tables show the defaults under `recipe = "plain"`. The default recipe, `"tuned"`,
+[changes five of them](method.md#the-recipe), unless you set them.
 """
 
 

@@ -33,7 +33,7 @@ class Experiment(Section):
     clients_per_round: int = Field(10, ge=1)
     """The cohort's size: the paper's K. In a sites run the default is every site."""
     recipe: Literal["plain", "tuned"] = "tuned"
-    """`plain` is the paper's training. `tuned` changes the defaults that are listed above."""
+    """`plain` is the paper's training. `tuned` adds what helps on skewed clients."""
     data: Data = Data()
     partition: Partition = Partition()
     model: Model = Model()
