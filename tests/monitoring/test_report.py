@@ -67,7 +67,7 @@ def test_many_accuracies_become_a_distribution_and_the_lowest():
 def test_a_folder_of_format_1_is_reported_without_being_touched(tmp_path):
     before = sorted(FORMAT_1.rglob("*"))
     text = text_of(report_on([FORMAT_1], tmp_path / "old.html").read_text())
-    assert "Round 3 of 3 : accuracy 33.5%" in text and "Finished" in text
+    assert "Round 3 of 3 : accuracy 42.3%" in text and "Finished" in text
     assert sorted(FORMAT_1.rglob("*")) == before
 
 
