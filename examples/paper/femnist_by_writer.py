@@ -34,6 +34,8 @@ for name, chosen in {
     "200 to 300": (size >= 200) & (size <= 300),
     "over 300": size > 300,
 }.items():
+    if not chosen.any():
+        continue
     shares = [is_digit[chosen], *(is_right[chosen & kind] for kind in (True, is_digit, ~is_digit))]
     figures = " | ".join(f"{100 * share.mean():.1f}" for share in shares)
     print(f"| {name} | {len(set(writer[chosen]))} | {chosen.sum()} | {figures} |")

@@ -78,7 +78,8 @@ def test_methods_are_replayed_bit_for_bit(settings):
 
 
 @pytest.mark.parametrize("method", ["fedavg", "fedmix"])
-def test_text_is_replayed_bit_for_bit(method):
+def test_text_is_replayed_bit_for_bit(method, monkeypatch):
+    monkeypatch.setattr("fedmix_client.training.tuning._WIDE_RNN", 1000)  # as on a GPU
     tokens = torch.randint(3, (30, 3), generator=torch.Generator().manual_seed(0))
     shares = [share_of(part[:, :2], part[:, 2]) for part in tokens.split(15)]
     pool = Means(torch.full((1, 2, 3), 1 / 3), torch.eye(3)[:1])

@@ -9,6 +9,7 @@ from fedmix_common.models.layers import inspecting, multiply_adds
 
 _HEAVY_STEP = 10**9  # multiply-adds in a batch's forward pass; from here, kernels are all the cost
 _USES_OF_A_WEIGHT = 200  # in that pass; with fewer, converting weights eats what bf16 gains
+_WIDE_RNN = 128
 _MOST_LANES = 16
 
 
@@ -31,7 +32,10 @@ def choose_precision(train: Train, model: nn.Module, example: Tensor) -> str:
 
 
 def is_worth_replaying(train: Train, model: nn.Module, example: Tensor) -> bool:
-    return not example.is_cpu or _is_light(train, model, example)
+    """On a CPU, recording a wide RNN's thousands of calls takes seconds, and gains little."""
+    widths = [layer.hidden_size for layer in model.modules() if isinstance(layer, nn.RNNBase)]
+    is_narrow = max(widths, default=0) < _WIDE_RNN
+    return not example.is_cpu or (is_narrow and _is_light(train, model, example))
 
 
 def steps_at_once(train: Train, model: nn.Module, example: Tensor) -> int:
