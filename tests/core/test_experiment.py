@@ -40,6 +40,9 @@ def test_a_preset_survives_toml_and_the_wire(preset, tmp_path):
         (["data.source=sites", "method.name=globalmix"], "other clients' records"),
         (["data.source=sites", "aggregate.rule=median", "sites.quorum=2"], "at least 3 updates"),
         (["means.epsilon=1", "means.grouping=class"], "do not depend on the data"),
+        (["means.rehearse=0.1"], "set means.group_size"),
+        (["means.rehearse=0.1", "means.group_size=10", "means.epsilon=1"], "amplify the noise"),
+        (["aggregate.scaffold=true", "aggregate.clip=1"], "would undo a rule or clipping"),
     ],
 )
 def test_mistakes_are_named(assignments, message):
