@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from statistics import median_low
 from typing import Protocol
 
 from torch import Tensor
@@ -25,7 +24,7 @@ from fedmix_common.tensors.codec import runs, unpack
 from fedmix_common.tensors.compression import compressed_layout, expand
 from fedmix_common.tensors.grid import GridSum, sum_layout
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_server.aggregation.rules import clipped, make_rule
+from fedmix_server.aggregation.rules import clipped, make_rule, most_weight
 from fedmix_server.aggregation.scaffold import Scaffold
 from fedmix_server.rounds.crew import Attempt
 from fedmix_server.rounds.stage import Stage
@@ -59,9 +58,7 @@ class UpdateCollector:
         self._layout = base.layout
         if self._compress:
             self._layout = compressed_layout(base, parameters, self._compress)
-        # Clipping would be no defence if a site could outweigh the rest by claiming many records.
-        is_capped = self._clip and experiment.is_sites_run and stage.records
-        self._most_weight = 10 * median_low(stage.records.values()) if is_capped else math.inf
+        self._most_weight = most_weight(experiment, stage.records)
         self._losses: list[tuple[float, int]] = []
 
     def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:

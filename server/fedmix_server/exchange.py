@@ -13,6 +13,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.tensors.bundle import Bundle, size_of
 from fedmix_common.tensors.codec import pack
 from fedmix_server.aggregation.pool import label_prior, make_pool
+from fedmix_server.aggregation.rules import most_weight
 from fedmix_server.collectors import MeansCollector, means_layout
 from fedmix_server.members import Shipment
 from fedmix_server.population.base import Population
@@ -91,9 +92,8 @@ class Exchange:
                 # Every site trains on every mean, so one far outside the data would harm them all.
                 reach = _MOST_DEVIATIONS + 6 * experiment.means.noise
                 pool.x.clamp_(-reach, reach)
-            bundle = pack(
-                {"x": pool.x, "y": pool.y, "prior": label_prior(self._parts, self._records)}
-            )
+            prior = label_prior(self._parts, self._records, most_weight(experiment, self._records))
+            bundle = pack({"x": pool.x, "y": pool.y, "prior": prior})
         if not (self._bundle and np.array_equal(self._bundle.buffer, bundle.buffer)):
             self._bundle, self._shipments = bundle, [Shipment("pool", bundle)]
             if self._are_images and self._hides_records():

@@ -5,13 +5,14 @@ from hypothesis import strategies as st
 
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
+from fedmix_common.experiment import load_experiment
 from fedmix_common.experiment.rounds import Aggregate
 from fedmix_common.tensors.changes import changes_from
 from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.compression import compress, compressed_layout, expand
 from fedmix_common.tensors.grid import GridSum
 from fedmix_server.aggregation.pool import label_prior, make_pool
-from fedmix_server.aggregation.rules import TrimmedMean, clipped
+from fedmix_server.aggregation.rules import TrimmedMean, clipped, most_weight
 from fedmix_server.aggregation.state import GlobalState, advance
 
 
@@ -141,12 +142,38 @@ def test_nesterov_settles_at_once_where_every_round_reaches_the_same_model():
     assert seen == pytest.approx([1.8, 1, 1, 1, 1, 1])
 
 
+def test_one_site_cannot_set_the_label_prior_under_a_robust_rule():
+    parts = {name: Means(torch.zeros(1, 1), torch.tensor([[0.5, 0.5]])) for name in "abc"}
+    parts["liar"] = Means(torch.zeros(1, 1), torch.tensor([[1e4, -1e4]]))
+    experiment = load_experiment("demo", {"aggregate.rule": "median"})
+    records = {"a": 9, "b": 9, "c": 9, "liar": 10**8}
+    prior = label_prior(parts, records, most_weight(experiment, records))
+    assert prior.tolist() == pytest.approx([0.625, 0.375])
+
+
+@pytest.mark.parametrize("optimiser", ["sgd", "nesterov", "adam", "yogi"])
+def test_optimisers_and_the_average_leave_constants_exact(optimiser):
+    constants = {
+        "mask": torch.tensor([0.0, -torch.inf]),
+        "frozen": torch.linspace(-3, 3, 100),
+        "narrow": torch.linspace(-3, 3, 100).bfloat16(),
+    }
+    options = Aggregate(optimiser=optimiser, momentum=0.8, moving_average=0.95)
+    state = GlobalState(0, pack(constants))
+    for _ in range(30):
+        state = advance(state, pack(unpack(state.weights)), constants, options)
+    for bundle in (state.weights, state.delivered):
+        torch.testing.assert_close(unpack(bundle), constants, rtol=0, atol=0)
+
+
 def test_the_label_prior_weighs_each_client_by_its_records():
     parts = {
         "large": Means(torch.zeros(2, 1), torch.tensor([[1.0, 0.0], [0.8, 0.2]])),
         "small": Means(torch.zeros(1, 1), torch.tensor([[0.0, 1.0]])),
     }
-    assert label_prior(parts, {"large": 90, "small": 10}).tolist() == pytest.approx([0.81, 0.19])
+    assert label_prior(parts, {"large": 90, "small": 10}, 90).tolist() == pytest.approx(
+        [0.81, 0.19]
+    )
 
 
 def test_the_moving_average_forgets_the_initial_weights():

@@ -26,8 +26,14 @@ def make_pool(parts: Sequence[Means], seed: int, fold: int) -> Means:
     return Means(*(torch.stack([rows[group].mean(0) for group in groups]) for rows in (x, y)))
 
 
-def label_prior(parts: Mapping[str, Means], records: Mapping[str, int]) -> torch.Tensor:
+def label_prior(
+    parts: Mapping[str, Means], records: Mapping[str, int], most: float
+) -> torch.Tensor:
     """Each class's share of the records, as far as the label means tell."""
-    counts = sum(records[name] * parts[name].y.double().mean(0) for name in sorted(parts))
-    counts = torch.as_tensor(counts).clamp_min(1e-9)  # noise can make a label negative
-    return (counts / counts.sum()).float()
+    names = sorted(parts)
+    # Noise, or a faulty site, can give labels that are no distribution.
+    mixes = torch.stack([parts[name].y.double().mean(0) for name in names]).clamp_min(1e-9)
+    shares = torch.tensor([min(records[name], most) for name in names], dtype=torch.float64)[
+        :, None
+    ]
+    return ((shares * mixes / mixes.sum(1, keepdim=True)).sum(0) / shares.sum()).float()

@@ -1,7 +1,8 @@
 """How a round's updates become one model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import median_low
 
 import numpy as np
 import torch
@@ -19,6 +20,14 @@ def can_presum(experiment: Experiment) -> bool:
     """Whether a worker may add up its clients. Some options need each update, or a small one."""
     options = experiment.aggregate
     return options.rule == "mean" and not (options.clip or options.compress or options.scaffold)
+
+
+def most_weight(experiment: Experiment, records: Mapping[str, int]) -> float:
+    """The most records that count. No defence would hold if a site could outweigh the rest."""
+    if experiment.aggregate.rule != "mean":
+        return 1
+    is_capped = experiment.aggregate.clip and experiment.is_sites_run and records
+    return 10 * median_low(records.values()) if is_capped else math.inf
 
 
 def make_rule(experiment: Experiment, base: Bundle) -> "GridSum | TrimmedMean":

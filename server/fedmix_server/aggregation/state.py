@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from fedmix_common.experiment.rounds import Aggregate
@@ -42,7 +43,8 @@ def advance(
     if options.momentum or options.optimiser in ("adam", "yogi") or options.lr != 1:
         old, new = unpack(state.weights), unpack(aggregated)
         for name in parameters:
-            change = new[name].float() - old[name].float()
+            # Zero, and not NaN, for an infinite constant such as an attention mask.
+            change = (new[name].float() - old[name].float()).where(new[name] != old[name], 0)
             step, velocity[name], square = optimiser_step(
                 change, state.velocity.get(name), state.squares.get(name), options
             )
@@ -61,5 +63,7 @@ def _averaged(state: GlobalState, weights: Bundle, decay: float) -> Bundle | Non
         old = unpack(state.average)
         for name, tensor in unpack(average).items():
             if tensor.is_floating_point():
-                tensor.mul_(1 - decay).add_(old[name] * decay)
+                wide = torch.promote_types(tensor.dtype, torch.float32)
+                mixed = tensor.to(wide) * (1 - decay) + old[name].to(wide) * decay
+                tensor.copy_(mixed.where(tensor != old[name], tensor))  # constants stay exact
     return average
