@@ -11,11 +11,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from itertools import pairwise
 from pathlib import Path
 
-from rounds import ENV, make_model
+from rounds import ENV, timed_strategy
 
 
 def simulate(options):
@@ -23,28 +22,15 @@ def simulate(options):
 
     ends = []
 
-    class Timed(flwr.server.strategy.FedAvg):
-        def aggregate_fit(self, server_round, results, failures):
-            assert len(results) == options.clients and not failures, failures
-            aggregated = super().aggregate_fit(server_round, results, failures)
-            ends.append(time.time())
-            return aggregated
-
     class Echo(flwr.client.NumPyClient):
         def fit(self, parameters, config):
             return parameters, 100, {}
 
-    strategy = Timed(
-        fraction_evaluate=0.0,
-        min_fit_clients=options.clients,
-        min_available_clients=options.clients,
-        initial_parameters=flwr.common.ndarrays_to_parameters(make_model(options.megabytes)),
-    )
     flwr.simulation.start_simulation(
         client_fn=lambda context: Echo().to_client(),
         num_clients=options.clients,
         config=flwr.server.ServerConfig(num_rounds=options.rounds),
-        strategy=strategy,
+        strategy=timed_strategy(options, ends),
         client_resources={"num_cpus": 1},
         ray_init_args={
             "num_cpus": options.workers,

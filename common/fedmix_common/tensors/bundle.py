@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +64,16 @@ class Bundle:
 @lru_cache(maxsize=8)
 def size_of(layout: Layout) -> int:
     return sum(spec.nbytes for spec in layout)
+
+
+def values_in(specs: Iterable[Spec]) -> int:
+    return sum(spec.values for spec in specs)
+
+
+def specs_by_run(layout: Layout) -> list[list[Spec]]:
+    """The tensors of each dtype, without the empty ones."""
+    filled = (spec for spec in layout if spec.values)
+    return [list(run) for _, run in groupby(filled, key=lambda spec: spec.dtype)]
 
 
 def arrange(specs: Iterable[Spec]) -> Layout:

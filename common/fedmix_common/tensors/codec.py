@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from itertools import accumulate, groupby
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from fedmix_common.errors import InputError
-from fedmix_common.tensors.bundle import ITEM_BYTES, Bundle, Layout, Spec, arrange
+from fedmix_common.tensors.bundle import (
+    ITEM_BYTES,
+    Bundle,
+    Layout,
+    Spec,
+    arrange,
+    specs_by_run,
+    values_in,
+)
 
 _Place = tuple[torch.dtype, int, int]  # with the offset in bytes, and the number of values
 
@@ -56,8 +64,9 @@ def runs(bundle: Bundle) -> list[Tensor]:
 @torch.no_grad()
 def runs_of(tensors: Mapping[str, Tensor], layout: Layout) -> list[Tensor]:
     """A copy of what `runs(pack(tensors))` holds, which stays on the tensors' device."""
-    by_dtype = groupby((spec for spec in layout if spec.values), key=lambda spec: spec.dtype)
-    return [torch.cat([tensors[spec.name].flatten() for spec in run]) for _, run in by_dtype]
+    return [
+        torch.cat([tensors[spec.name].flatten() for spec in run]) for run in specs_by_run(layout)
+    ]
 
 
 @lru_cache(maxsize=8)
@@ -71,9 +80,8 @@ def _places(layout: Layout) -> list[tuple[str, tuple[int, ...], _Place]]:
 
 @lru_cache(maxsize=8)
 def _run_places(layout: Layout) -> list[_Place]:
-    places = (place for _, _, place in _places(layout) if place[2])
-    by_dtype = (list(run) for _, run in groupby(places, key=lambda place: place[0]))
-    return [(*run[0][:2], sum(values for _, _, values in run)) for run in by_dtype]
+    places = {name: place for name, _, place in _places(layout)}
+    return [(*places[run[0].name][:2], values_in(run)) for run in specs_by_run(layout)]
 
 
 def _view(bundle: Bundle, dtype: torch.dtype, offset: int, values: int) -> Tensor:

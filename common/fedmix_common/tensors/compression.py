@@ -4,8 +4,7 @@ Only the changes of parameters are rounded. Rounding a buffer's could make a var
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedmix_common.errors import DivergedError
-from fedmix_common.tensors.bundle import Bundle, Layout, Spec, arrange
+from fedmix_common.tensors.bundle import Bundle, Layout, Spec, arrange, specs_by_run
 from fedmix_common.tensors.changes import Change, magnitude
 from fedmix_common.tensors.codec import pack, unpack
 
@@ -23,7 +22,7 @@ _VALUES_A_SCALE = 256
 
 def compressed_layout(base: Bundle, parameters: Collection[str], kind: Compression) -> Layout:
     specs = []
-    for spec in (spec for run in _runs(base) for spec in run):
+    for spec in (spec for run in specs_by_run(base.layout) for spec in run):
         name, rows = f"change/{spec.name}", math.ceil(spec.values / _VALUES_A_SCALE)
         if spec.name not in parameters:
             specs.append(
@@ -41,7 +40,7 @@ def compress(
     base: Bundle, changes: Sequence[Change], parameters: Collection[str], kind: Compression
 ) -> Bundle:
     parts = {}
-    for run, change in zip(_runs(base), changes, strict=True):
+    for run, change in zip(specs_by_run(base.layout), changes, strict=True):
         flat = change.values.float() if change.values.is_floating_point() else change.values
         for spec, values in zip(run, flat.split([spec.values for spec in run]), strict=True):
             if spec.name in parameters and kind == "bf16":
@@ -61,7 +60,7 @@ def expand(base: Bundle, update: Bundle) -> list[Change]:
             return (values * scales).flatten()[: spec.values]
         return values.float() if values.is_floating_point() else values
 
-    for run in _runs(base):
+    for run in specs_by_run(base.layout):
         values = torch.cat([restored(spec) for spec in run])
         if not math.isfinite(largest := magnitude(values)):
             raise DivergedError("it holds NaN or infinity")
@@ -73,8 +72,3 @@ def _quantised(values: Tensor) -> tuple[Tensor, Tensor]:
     rows = functional.pad(values, (0, -len(values) % _VALUES_A_SCALE)).view(-1, _VALUES_A_SCALE)
     scales = (rows.abs().amax(1, keepdim=True) / 127).clamp_min(1e-30)
     return (rows / scales).round().to(torch.int8), scales
-
-
-def _runs(base: Bundle) -> Iterator[list[Spec]]:
-    filled = (spec for spec in base.layout if spec.values)
-    return (list(run) for _, run in groupby(filled, key=lambda spec: spec.dtype))

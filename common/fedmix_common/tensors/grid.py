@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fedmix_common.errors import DivergedError
-from fedmix_common.tensors.bundle import Bundle, Layout, Spec
+from fedmix_common.tensors.bundle import Bundle, Layout, Spec, values_in
 from fedmix_common.tensors.changes import BLOCK, Change, magnitude, moved
 from fedmix_common.tensors.codec import runs
 
@@ -14,7 +14,7 @@ _CAPACITY = 2**62
 
 
 def sum_layout(model: Layout) -> Layout:
-    return (Spec("sum", "int64", (sum(spec.values for spec in model),)),)
+    return (Spec("sum", "int64", (values_in(model),)),)
 
 
 class GridSum:

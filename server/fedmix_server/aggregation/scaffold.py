@@ -13,14 +13,14 @@ from torch import Tensor
 from fedmix_common import limits
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.learning import Train
-from fedmix_common.tensors.bundle import Bundle
+from fedmix_common.tensors.bundle import Bundle, values_in
 from fedmix_common.tensors.changes import Change
 from fedmix_common.tensors.codec import pack
 from fedmix_server.rounds.crew import Attempt
 
 
 def check_room(model: Bundle, clients: int) -> None:
-    needed = 4 * clients * sum(spec.values for spec in model.layout)
+    needed = 4 * clients * values_in(model.layout)
     if needed > limits.SCAFFOLD_BYTES:
         raise InputError(
             f"aggregate.scaffold keeps a model's worth of values for each client: {needed:,} "
@@ -41,7 +41,7 @@ class Scaffold:
     ) -> None:
         self._controls = controls
         self._train, self._round = train, round_number
-        self._shared = torch.zeros(sum(spec.values for spec in model.layout))
+        self._shared = torch.zeros(values_in(model.layout))
         total = sum(roster.values())
         for client in sorted(controls.keys() & roster.keys()):
             self._shared.add_(controls[client], alpha=roster[client] / total)
