@@ -40,7 +40,7 @@ def test_a_preset_survives_toml_and_the_wire(preset, tmp_path):
         (["data.source=sites", "method.name=globalmix"], "other clients' records"),
         (["data.source=sites", "aggregate.rule=median", "sites.quorum=2"], "at least 3 updates"),
         (["means.epsilon=1", "means.grouping=class"], "do not depend on the data"),
-        (["means.rehearse=0.1"], "set means.group_size"),
+        (["means.rehearse=0.1", "means.group_size=all"], "set means.group_size"),
         (["means.rehearse=0.1", "means.group_size=10", "means.epsilon=1"], "amplify the noise"),
         (["aggregate.scaffold=true", "aggregate.clip=1"], "would undo a rule or clipping"),
     ],
@@ -65,6 +65,28 @@ def test_defaults_follow_the_keys_that_they_depend_on():
     tuned = loaded("recipe=tuned", "aggregate.momentum=0")
     assert (tuned.train.logit_adjust, tuned.aggregate.momentum) == (True, 0)
     assert Experiment().train.logit_adjust and not loaded("recipe=plain").train.logit_adjust
+
+
+@pytest.mark.parametrize(
+    "assignments", [[], ["method.name=naivemix"], ["data.source=sites", "means.rehearse=0.1"]]
+)
+def test_rehearsal_brings_its_groups(assignments):
+    means = loaded(*assignments).means
+    assert (means.rehearse, means.group_size, means.grouping) == (0.1, 10, "class")
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        *(f"data.source={source}" for source in ("files", "sites", "shakespeare")),
+        *("recipe=plain", "means.rehearse=0", "means.epsilon=4", "means.group_size=all"),
+        *("method.name=fedavg", "method.lam=0", "method.layer=relu1", "method.expand=loss"),
+    ],
+)
+def test_the_recipe_keeps_one_mean_a_client(assignment):
+    for experiment in loaded(assignment), load_experiment(loaded(), parse_settings([assignment])):
+        means = experiment.means
+        assert (means.rehearse, means.group_size, means.grouping) == (0, "all", "random")
 
 
 def test_text_values_stay_text():

@@ -101,7 +101,7 @@ def test_a_folder_cannot_make_its_reader_import_code(tmp_path):
 
 
 def test_inspecting_a_benchmark_shows_its_split_and_means(tmp_path):
-    lines = list(inspect_benchmark(load_experiment("demo"), tmp_path))
+    lines = list(inspect_benchmark(load_experiment("demo", {"means.rehearse": 0}), tmp_path))
     assert sum(line.startswith("  client-") for line in lines) == 20
     labels = np.loadtxt(tmp_path / "means.csv", delimiter=",", skiprows=1)
     assert np.count_nonzero(labels, axis=1).tolist() == [2] * 20

@@ -26,14 +26,28 @@ def sent(settings, share=FOUR, schema=None, **options):
 def test_groups_are_disjoint_and_never_below_the_floor(labels, size, grouping, floor):
     y = torch.tensor(labels, dtype=torch.long)
     groups = draw_groups(y, size, grouping, np.random.default_rng(0), floor)
-    peers = [labels.count(label) if grouping == "class" else len(labels) for label in labels]
     used = sorted(position for group in groups for position in group.tolist())
-    assert used == [position for position, count in enumerate(peers) if count >= floor]
+    assert used == (list(range(len(y))) if len(y) >= floor else [])
+    least = floor if size == "all" else max(size, floor)
     for group in groups:
-        available = peers[group[0]]
-        wanted = available if size == "all" else max(size, floor)
-        assert min(wanted, available) <= len(group) < 2 * wanted
-        assert grouping == "random" or len(y[group].unique()) == 1
+        assert len(group) >= min(least, len(y))
+        assert size == "all" or len(group) < 2 * least
+    if grouping == "class" and all(labels.count(label) >= least for label in labels):
+        assert all(len(y[group].unique()) == 1 for group in groups)
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ([0, 0, 0, 1, 1, 1, 2], [[0, 0, 0], [1, 1, 1, 2]]),
+        ([3, 0, 0, 0, 1, 2, 1], [[0, 0, 0], [1, 1, 2, 3]]),
+        ([0, 1, 2, 0, 1, 2], [[0, 0, 1], [1, 2, 2]]),
+    ],
+)
+def test_a_rare_class_shares_a_group_and_is_never_a_mean_of_its_own(labels, expected):
+    y = torch.tensor(labels)
+    groups = draw_groups(y, 3, "class", np.random.default_rng(0))
+    assert [y[group].tolist() for group in groups] == expected
 
 
 def test_random_groups_do_not_depend_on_the_labels():

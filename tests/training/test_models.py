@@ -109,7 +109,7 @@ def test_torchvision_takes_one_channel_and_gives_one_output_in_training():
     [
         ({}, DIGITS, (1, 8, 8)),
         ({"model.name": "cnn", "method.layer": "relu1"}, DIGITS, (32, 4, 4)),
-        ({"model.name": "lstm"}, TEXT, (5, 7)),
+        ({"model.name": "lstm", "data.source": "shakespeare"}, TEXT, (5, 7)),
         ({"model.name": "lstm", "method.layer": "lstm1"}, TEXT, (5, 256)),
     ],
 )

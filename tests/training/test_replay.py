@@ -32,7 +32,7 @@ POOL = Means(torch.linspace(-1, 1, 288).view(4, 2, 6, 6), torch.eye(3)[[0, 1, 2,
 NETWORKS = CARRIED | DIFFERENTIATED
 EVERYTHING = {
     **{"train.lr": 0.1, "train.lr_decay": 0.5, "train.momentum": 0.5, "train.weight_decay": 0.01},
-    **{"train.logit_adjust": True, "train.epochs": 1, "method.mu": 0.1},
+    **{"train.logit_adjust": True, "train.epochs": 1, "method.mu": 0.1, "recipe": "plain"},
 }
 
 

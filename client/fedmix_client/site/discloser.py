@@ -13,7 +13,7 @@ from fedmix_client.site import ledger
 from fedmix_client.site.consent import stands
 from fedmix_client.site.ledger import Entry
 from fedmix_client.site.policy import SitePolicy
-from fedmix_client.site.release import Release, check_size, covering_groups, exact_means
+from fedmix_client.site.release import Release, check_size, exact_means
 from fedmix_client.site.secret import site_secret
 from fedmix_client.site.terms import (
     LARGEST_HOLDOUT,
@@ -22,6 +22,7 @@ from fedmix_client.site.terms import (
     check_grouping,
     grouping_for,
 )
+from fedmix_client.training.means import draw_groups
 from fedmix_common.data.agreement import declared_names
 from fedmix_common.data.description import MAX_DESCRIPTION_BYTES, SiteDescription
 from fedmix_common.data.files import describing
@@ -174,7 +175,8 @@ class Discloser:
         assert entry.grouping
         labels = self._contents.known_labels.among(entry.description.classes)[self.rows[0]]
         rng = self.random("groups", entry.generation)
-        return covering_groups(torch.from_numpy(labels), entry.grouping, entry.terms.floor, rng)
+        size, by = entry.grouping.size, entry.grouping.by
+        return draw_groups(torch.from_numpy(labels), size, by, rng, entry.terms.floor)
 
     def _new_release(self, entry: Entry) -> Release:
         budget, groups = entry.terms.budget, self._groups(entry)

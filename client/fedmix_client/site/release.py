@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmix_client.site.terms import Grouping
-from fedmix_client.training.means import average_groups, draw_groups
+from fedmix_client.training.means import average_groups
 from fedmix_common.data.files.describing import tamed_blocks
 from fedmix_common.data.names import key_of, positions
 from fedmix_common.data.records import Means, Share
@@ -41,23 +40,6 @@ class Release:
         y = torch.zeros(len(x), len(schema.classes))
         y.index_add_(1, places[places >= 0], self.means.y[:, places >= 0])
         return Means(x, y)
-
-
-def covering_groups(
-    labels: Tensor, grouping: Grouping, floor: int, rng: np.random.Generator
-) -> list[Tensor]:
-    """Groups at or above the floor that leave no record out.
-
-    The site's statistics cover all its records, so subtracting the means would show the rest.
-    """
-    groups = draw_groups(labels, grouping.size, grouping.by, rng, floor)
-    left_out = torch.ones(len(labels), dtype=torch.bool)
-    for group in groups:
-        left_out[group] = False
-    rest = left_out.nonzero().flatten()
-    if len(rest) >= floor:
-        return [*groups, rest]
-    return [*groups[:-1], torch.cat([groups[-1], rest])] if groups else []
 
 
 def exact_means(share: Share, groups: list[Tensor], layout: DataSchema, floor: int) -> Means:

@@ -66,21 +66,30 @@ def draw_groups(
     rng: np.random.Generator,
     floor: int = 1,
 ) -> list[Tensor]:
-    """Disjoint groups of positions, none smaller than `floor`.
+    """Disjoint groups that hold every position, or no group if there are fewer than `floor`.
 
-    Leftover records are spread over the groups, since a small last group would hide them less.
+    Leftover records join other groups, since a small last group would hide them less. None is left
+    out: a site's statistics cover all its records, so subtracting the means would show the rest.
     """
     order = torch.from_numpy(rng.permutation(len(labels)))
-    parts = [order]
-    if grouping == "class":
-        shuffled = labels[order]
-        parts = [order[shuffled == label] for label in labels.unique()]
-    groups: list[Tensor] = []
-    for part in parts:
-        if len(part) >= max(floor, 1):
-            size = len(part) if group_size == "all" else max(group_size, floor)
-            groups += part.tensor_split(max(1, len(part) // size))
-    return groups
+    if len(order) < max(floor, 1):
+        return []
+    least = floor if group_size == "all" else max(group_size, floor)
+    parts = _by_class(order, labels[order], least) if grouping == "class" else [order]
+    if group_size == "all":
+        return parts
+    return [group for part in parts for group in part.tensor_split(max(1, len(part) // least))]
+
+
+def _by_class(positions: Tensor, labels: Tensor, least: int) -> list[Tensor]:
+    """Each class's positions. Classes of fewer than `least` share a part."""
+    classes = [positions[labels == label] for label in labels.unique()]
+    parts = [each for each in classes if len(each) >= least]
+    if small := [each for each in classes if len(each) < least]:
+        if parts and sum(map(len, small)) < least:
+            small.insert(0, parts.pop())
+        parts.append(torch.cat(small))
+    return parts
 
 
 def average_groups(

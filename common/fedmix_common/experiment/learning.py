@@ -43,9 +43,9 @@ class Method(Section):
 
 class Means(Section):
     group_size: Annotated[PositiveInt | Literal["all"], _WITH_MEANS] = "all"
-    """Records in each mean: the paper's M_k."""
+    """Records in each mean: the paper's M_k. Under rehearsal, the default is 10."""
     grouping: Annotated[Literal["random", "class"], _WITH_MEANS] = "random"
-    """Whether a group is drawn at random or from one class."""
+    """Whether a group is drawn at random or from one class, as under rehearsal by default."""
     cutoff: Annotated[int, _WITH_MEANS] = Field(0, ge=0)
     """A client with fewer records sends no mean."""
     noise: Annotated[float, _WITH_MEANS] = Field(0.0, ge=0)
@@ -55,7 +55,7 @@ class Means(Section):
     source: Annotated[Literal["pool", "own", "noise"], _WITH_MEANS] = "pool"
     """What a client mixes with. `own` means and random `noise` are the paper's controls."""
     rehearse: Annotated[float, _WITH_MEANS] = Field(0.0, ge=0)
-    """The weight of means that join each batch as records of their own. Try 0.1."""
+    """The weight of means that join each batch as records. `tuned` sets 0.1 on public images."""
     epsilon: Annotated[float | None, _WITH_MEANS] = Field(None, gt=0)
     """The record-level differential privacy budget of the means."""
     delta: Annotated[float, _WITH_MEANS] = Field(1e-5, gt=0, lt=1)

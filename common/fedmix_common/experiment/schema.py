@@ -19,6 +19,8 @@ _TUNED = {
     "aggregate.momentum": 0.8,
     "aggregate.moving_average": 0.95,
 }
+_REHEARSAL_WEIGHT = 0.1
+_REHEARSAL_GROUPS = {"means.group_size": 10, "means.grouping": "class"}
 
 
 class Experiment(Section):
@@ -105,12 +107,29 @@ class Experiment(Section):
         if self.recipe == "tuned":
             for key, value in _TUNED.items():
                 self._default(key, value)
+            if self._rehearses_unasked():
+                self._default("means.rehearse", _REHEARSAL_WEIGHT)
+        if self.means.rehearse:
+            for key, value in _REHEARSAL_GROUPS.items():
+                self._default(key, value)
         if self.aggregate.optimiser in ("adam", "yogi"):
             self._default("aggregate.lr", 0.01)
             self._default("aggregate.momentum", 0.9)
         if problems := list(self._contradictions()):
             raise ValueError("; ".join(problems))
         return self
+
+    def _rehearses_unasked(self) -> bool:
+        """Means of small groups show more than one mean a client, so users' data must opt in."""
+        method = self.method
+        return (
+            self.data.source not in ("files", "sites", "shakespeare")
+            and self.shares_means
+            and not self.means.model_fields_set
+            and method.lam > 0
+            and method.layer is None
+            and method.expand != "loss"
+        )
 
     def _contradictions(self) -> Iterator[str]:
         for key, field in KEYS.items():
