@@ -139,9 +139,8 @@ def _write_means(means: Means, schema: DataSchema, out: Path) -> Iterator[str]:
     else:
         values = torch.cat([values, means.x.flatten(1)], dim=1)
         header += [
-            as_cell(column.name if category is None else f"{column.name}={category}")
-            for column in schema.columns
-            for category in ([None] if column.categories is None else column.categories)
+            as_cell(name if category is None else f"{name}={category}")
+            for name, category in schema.features
         ] or [f"x{index}" for index in range(means.x[0].numel())]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

@@ -51,8 +51,6 @@ def join(
 
 
 def run_worker(plan: WorkerPlan) -> None:
-    if plan.data is not None and plan.benchmark_data:
-        raise InputError("Give --data for a site, or --benchmark-data for a benchmark, not both.")
     for path in (plan.data, plan.benchmark_data):
         if isinstance(path, Path) and not path.exists():
             raise InputError(f"{path} does not exist.")

@@ -58,6 +58,8 @@ def run(
     another process, so it trains on one worker inside this one. `ray` is the address of a Ray
     cluster to start the workers on. `monitor` is a port for the live page and Prometheus metrics.
     """
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers must be at least 1, not {workers}.")
     folder = Path(out) if out else default_folder(experiment)
     with _data_as_files(data, folder) as settings, TemporaryDirectory(prefix="fedmix-") as secrets:
         resolved = with_model(load_experiment(experiment, settings), model)

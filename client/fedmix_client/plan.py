@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedmix_client.site.policy import SitePolicy
+from fedmix_common.errors import InputError
 
 if TYPE_CHECKING:
     from fedmix_common.data.files import DataSource
@@ -24,3 +25,13 @@ class WorkerPlan:
     policy: SitePolicy = field(default_factory=SitePolicy)
     patience: float = 3600.0  # seconds to keep dialling a coordinator that does not answer
     owns_process: bool = False  # whether it may hide other GPUs from the whole process
+
+    def __post_init__(self) -> None:
+        if self.data is not None and self.benchmark_data:
+            raise InputError(
+                "Give --data for a site, or --benchmark-data for a benchmark, not both."
+            )
+        if self.data is None:
+            self.policy.refuse_without_data()
+        if self.threads is not None and self.threads < 1:
+            raise InputError(f"--threads must be at least 1, not {self.threads}.")

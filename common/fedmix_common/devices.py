@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from fedmix_common.cores import available_cores
 from fedmix_common.errors import InputError
 
 
@@ -25,14 +26,23 @@ def gpu_id(index: int, visible: str | None) -> str:
     return visible.split(",")[index].strip() if visible else str(index)
 
 
-def count_gpus() -> int:
+def count_slots(requested: str, gpus: int, cores_each: int) -> int:
+    """How many processes to start: one a GPU, or as many as the cores can serve."""
+    if choose_gpu(requested, 0, gpus) is None:
+        return max(1, available_cores() // cores_each)
+    return 1 if ":" in requested else gpus
+
+
+def count_gpus(requested: str = "auto") -> int:
+    if requested == "cpu":
+        return 0
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that nvidia-smi shows
     return torch.cuda.device_count()  # asks the driver without starting CUDA
 
 
 def open_device(requested: str, slot: int = 0, *, hide_others: bool = False) -> torch.device:
     """Pick a device. A process of our own also hides the other GPUs, so nothing can touch them."""
-    index = choose_gpu(requested, slot, 0 if requested == "cpu" else count_gpus())
+    index = choose_gpu(requested, slot, count_gpus(requested))
     if index is None:
         return torch.device("cpu")
     if hide_others and not torch.cuda.is_initialized():

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fedmix.cli import options
+from fedmix_client.site.policy import SitePolicy
 
 Inputs = Annotated[
     Path, Argument(metavar="PATH", help="A folder of images, a table, an .npz or LEAF JSON.")
@@ -18,24 +19,21 @@ def inspect(
     settings: options.Settings = None,
     data: options.SiteData = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where the means go.")] = Path("inspection"),
-    min_group: options.MinGroup = 10,
+    min_group: options.MinGroup = SitePolicy.min_group,
     epsilon: options.Epsilon = None,
-    delta: options.Delta = 1e-5,
+    delta: options.Delta = SitePolicy.delta,
     allow_hidden_means: options.AllowHiddenMeans = False,
     allow_new_release: options.AllowNewRelease = False,
 ) -> None:
     """Show how the data splits and what is shared; with --data, all that a site would send."""
     from fedmix.inspection import inspect_benchmark, inspect_site
-    from fedmix_client.site.policy import SitePolicy
-    from fedmix_common.errors import InputError
 
     policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
     if data is not None:
         as_site = [*(settings or ()), "data.source=sites"]
         lines = inspect_site(data, policy, options.experiment_from(experiment, as_site), out)
-    elif policy != SitePolicy():
-        raise InputError("The privacy options are a site's. Give its records with --data.")
     else:
+        policy.refuse_without_data()
         lines = inspect_benchmark(options.experiment_from(experiment, settings), out)
     print("\n".join(lines))  # at once, so that the files are written even if a pipe closes
 

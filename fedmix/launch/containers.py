@@ -130,9 +130,7 @@ def _with_absolute_data(plan: ContainersPlan, host: Host) -> ContainersPlan:
         return plan
     if not plan.data.exists():
         raise InputError(f"{plan.data} does not exist.")
-    if plan.worker.data:
-        return replace(plan, worker=replace(plan.worker, data=plan.data.resolve()))
-    return replace(plan, worker=replace(plan.worker, benchmark_data=plan.data.resolve()))
+    return plan.with_data_at(plan.data.resolve())
 
 
 def _image(engine: docker.DockerClient, name: str | None) -> Image:

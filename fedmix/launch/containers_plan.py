@@ -2,14 +2,14 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from docker.types import DeviceRequest, Mount
 
+from fedmix.launch.command import client_options
 from fedmix_client.plan import WorkerPlan
-from fedmix_client.site.policy import SitePolicy
 from fedmix_common.errors import InputError
 
 GROUP_LABEL = "fedmix.up"
@@ -29,10 +29,6 @@ class ContainersPlan:
     user: str | None = None
 
     def __post_init__(self) -> None:
-        if self.worker.data and self.worker.benchmark_data:
-            raise InputError("Give --data for a site, or --benchmark-data for a benchmark.")
-        if not self.worker.data and self.worker.policy != SitePolicy():
-            raise InputError("The privacy options are a site's. Give its records with --data.")
         if not re.fullmatch(r"[\w-]+(,[\w-]+)*", self.gpus):
             raise InputError(f"--gpus takes auto, none or ids such as 0,2, not {self.gpus!r}.")
         if self.worker.data and ((self.count or 1) > 1 or "," in self.gpus):
@@ -48,6 +44,11 @@ class ContainersPlan:
     def data(self) -> Path | None:
         data = self.worker.data or self.worker.benchmark_data
         return data if isinstance(data, Path) else None
+
+    def with_data_at(self, path: Path) -> "ContainersPlan":
+        if self.worker.data:
+            return replace(self, worker=replace(self.worker, data=path))
+        return replace(self, worker=replace(self.worker, benchmark_data=path))
 
     @property
     def model_file(self) -> Path | None:
@@ -127,31 +128,10 @@ def _mounted(data: Path) -> str:
 
 
 def _command(plan: ContainersPlan, device: str) -> list[str]:
-    worker, policy, model = plan.worker, plan.worker.policy, plan.worker.model
+    """With the paths that the worker's files have inside the container."""
+    inside = plan.with_data_at(Path(_mounted(plan.data))) if plan.data else plan
+    worker = replace(inside.worker, invite=Path(GIVEN, "invite.json"), device=device)
     if plan.model_file:
-        model = f"{GIVEN / plan.model_file.name}:{str(model).rpartition(':')[2]}"
-    options = {
-        "--invite": GIVEN / "invite.json",
-        "--server": worker.server,
-        "--data" if worker.data else "--benchmark-data": plan.data and _mounted(plan.data),
-        "--name": worker.name,
-        "--model": model,
-        "--device": device,
-        "--threads": worker.threads,
-        "--wait": worker.patience,
-    }
-    consents = {
-        "--allow-hidden-means": policy.allow_hidden_means,
-        "--allow-new-release": policy.allow_new_release,
-    }
-    if worker.data:
-        options |= {
-            "--min-group": policy.min_group,
-            "--epsilon": policy.epsilon,
-            "--delta": policy.delta,
-        }
-    return [
-        "client",
-        *(f"{option}={value}" for option, value in options.items() if value is not None),
-        *(option for option, is_given in consents.items() if is_given),
-    ]
+        factory = str(worker.model).rpartition(":")[2]
+        worker = replace(worker, model=f"{GIVEN / plan.model_file.name}:{factory}")
+    return ["client", *client_options(worker)]

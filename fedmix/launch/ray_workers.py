@@ -33,8 +33,6 @@ def ray_workers(
         )
     if callable(worker.model):
         raise InputError('A factory cannot be sent to Ray. Pass model="FILE.py:make".')
-    if (worker.threads or 0) < 1 or (count is not None and count < 1):
-        raise InputError("--workers and --threads must be at least 1.")
     with connected(address) as nodes:
         import ray
 

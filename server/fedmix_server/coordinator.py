@@ -12,6 +12,7 @@ import torch
 from fedmix_common import limits
 from fedmix_common.errors import ConflictError, DivergedError, InputError
 from fedmix_common.evaluation import pooled
+from fedmix_common.experiment.advice import likely_cause
 from fedmix_common.models import ModelFactory, build_model, mean_shape
 from fedmix_common.tensors.bundle import Bundle, layout_difference, size_of
 from fedmix_common.tensors.codec import pack, parameter_names
@@ -23,7 +24,6 @@ from fedmix_server.members import Shipment
 from fedmix_server.population.base import Population
 from fedmix_server.recorder import Recorder, is_evaluated
 from fedmix_server.rounds.cohort import choose_cohort
-from fedmix_server.rounds.collapse import likely_cause
 from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 from fedmix_server.storage.run_folder import RunFolder
 

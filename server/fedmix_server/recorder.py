@@ -10,9 +10,10 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import DivergedError
 from fedmix_common.evaluation import evaluate
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.advice import likely_cause
 from fedmix_common.tensors.codec import unpack
 from fedmix_server.aggregation.state import GlobalState
-from fedmix_server.rounds.collapse import CollapseWatch, likely_cause
+from fedmix_server.rounds.collapse import CollapseWatch
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 

@@ -32,6 +32,7 @@ def test_the_demo_learns_and_leaves_its_run_folder(tmp_path):
     [
         (["run", "--set", "round=1"], "Did you mean rounds"),
         (["client", "--invite", "absent.json"], "Cannot read the invite"),
+        (["client", "--invite", "absent.json", "--epsilon", "1"], "options are a site's"),
         (["status", "."], "not a run folder"),
         (["invite", ".", "north"], "Start `fedmix server` first"),
     ],

@@ -28,3 +28,8 @@ class SitePolicy:
             raise InputError(f"--epsilon must be a number above 0, not {self.epsilon}.")
         if not 0 < self.delta < 1:
             raise InputError(f"--delta must be between 0 and 1, not {self.delta}.")
+
+    def refuse_without_data(self) -> None:
+        """Only a site applies a policy, and its owner must not believe otherwise."""
+        if self != SitePolicy():
+            raise InputError("The privacy options are a site's. Give its records with --data.")

@@ -67,11 +67,7 @@ def check_size(groups: int, schema: DataSchema) -> None:
 
 
 def _features(schema: DataSchema) -> list[str]:
-    return [
-        repr((key_of(column.name), category and key_of(category)))
-        for column in schema.columns
-        for category in ([None] if column.categories is None else column.categories)
-    ]
+    return [repr((key_of(name), value and key_of(value))) for name, value in schema.features]
 
 
 def _rearranged(x: Tensor, places: np.ndarray) -> Tensor:

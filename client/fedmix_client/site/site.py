@@ -17,6 +17,7 @@ from fedmix_client.site.terms import (
     check_grouping,
     check_hidden_means,
 )
+from fedmix_client.training.release import with_noise
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files import DataSource
 from fedmix_common.data.files.contents import Array, Request
@@ -95,13 +96,8 @@ class Site:
             tokens = (len(schema.classes),) if schema.kind == "text" else ()
             x = torch.zeros(0, *schema.input_shape, *tokens)
             return Means(x, torch.zeros(0, len(schema.classes)))
-        means = release.expressed(schema)
-        if not (sigma := self._experiment.means.noise):
-            return means
         rng = self._discloser.random("extra noise")
-        noise = (rng.standard_normal(part.shape, np.float32) for part in (means.x, means.y))
-        noise_x, noise_y = (sigma * torch.from_numpy(part) for part in noise)
-        return Means(means.x + noise_x, means.y + noise_y)
+        return with_noise(release.expressed(schema), self._experiment.means.noise, rng)
 
     def hidden_groups(self) -> list[Tensor]:
         """Positions in `train`: the groups of the release, less the records of unnamed classes.

@@ -38,9 +38,13 @@ def release_means(
         means = private_means(share, groups, schema, rules.epsilon, rules.delta, rng)
     else:
         means = average_groups(share, groups, schema, encode)
-    if not rules.noise:
+    return with_noise(means, rules.noise, rng)
+
+
+def with_noise(means: Means, sigma: float, rng: np.random.Generator) -> Means:
+    if not sigma:
         return means
-    return Means(*(own + rules.noise * _normal(own.shape, rng) for own in (means.x, means.y)))
+    return Means(*(own + sigma * _normal(own.shape, rng) for own in (means.x, means.y)))
 
 
 def noise_pool(

@@ -62,6 +62,8 @@ class Trainer:
         self._verdicts: Verdicts | None = {} if replay else None
         self._at_once = steps_at_once(experiment.train, self.model, example) if replay else 1
         self.lanes = [self._lane(self.model)]
+        draws_noise = experiment.means.source == "noise"
+        self._noise_shape = mean_shape(experiment, schema, self.model) if draws_noise else None
 
     @property
     def is_replaying(self) -> bool:
@@ -94,7 +96,7 @@ class Trainer:
                     self._add_lanes(len(waiting) + len(active))
                     for lane in self.lanes:
                         if waiting and lane not in active:
-                            job = waiting.popleft()
+                            job = self._with_noise_pool(waiting.popleft())
                             active[lane] = job, lane.train(job, self._weights)
                     for lane, (job, training) in list(active.items()):
                         if trained := self._advance(lane, training, len(active) == 1, interrupted):
@@ -137,15 +139,18 @@ class Trainer:
         raise Interrupted
 
     def _readied(self, job: Job) -> Job:
-        """With its records on the device, and with the pool that the paper's controls ask for."""
+        """With its records on the device, and its own means, which may need an idle model."""
         experiment, pool = self._experiment, job.pool
         if experiment.means.source == "own":
             pool = self.means(job.client, job.round if experiment.method.layer else 0, job.share)
-        elif experiment.means.source == "noise":
-            rng = random_for(experiment.seed, "noise pool", job.round, job.client)
-            shape = mean_shape(experiment, self._schema, self.model)
-            pool = noise_pool(experiment, self._schema, shape, rng)
         return replace(job, share=self._resident.share(job.client, job.share), pool=pool)
+
+    def _with_noise_pool(self, job: Job) -> Job:
+        """Drawn when the client starts, since a task may hold thousands."""
+        if self._noise_shape is None:
+            return job
+        rng = random_for(self._experiment.seed, "noise pool", job.round, job.client)
+        return replace(job, pool=noise_pool(self._experiment, self._schema, self._noise_shape, rng))
 
     def _add_lanes(self, wanted: int) -> None:
         # A model that can be replayed is known to keep no state and make no draws in Python.

@@ -48,6 +48,15 @@ class DataSchema(BaseModel):
         """Whether stored inputs are what an image file holds: values from 0 to 255."""
         return self.kind == "image" and self.bounds == PIXEL_BOUNDS
 
+    @property
+    def features(self) -> list[tuple[str, str | None]]:
+        """The column behind each input of a table, and its category unless it is a number."""
+        return [
+            (column.name, category)
+            for column in self.columns
+            for category in ([None] if column.categories is None else column.categories)
+        ]
+
     def standardise(self, x: Tensor) -> Tensor:
         """Turn a batch of stored inputs into the model's inputs."""
         if self.kind == "text":

@@ -2,6 +2,7 @@
 
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.advice import likely_cause
 
 _LEARNED = 0.15  # accuracy above guessing, before a fall can count as a collapse
 _PATIENCE = 10  # evaluations in a row, since accuracy swings widely on skewed clients
@@ -32,15 +33,3 @@ class CollapseWatch:
                 f"but has been near guessing ({self._guessing:.1%}) for {_PATIENCE} evaluations. "
                 + likely_cause(self._experiment)
             )
-
-
-def likely_cause(experiment: Experiment) -> str:
-    method = experiment.method
-    if method.name == "fedmix" and method.expand == "loss":
-        return (
-            'The likely cause is method.expand = "loss", which has no lower bound: '
-            'use "logits", or a smaller method.lam.'
-        )
-    if experiment.means.noise or experiment.means.epsilon:
-        return "The likely cause is the noise on the means: lower method.lam, or use larger groups."
-    return f"The likely cause is too high a learning rate: lower train.lr ({experiment.train.lr})."

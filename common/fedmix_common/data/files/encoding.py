@@ -6,6 +6,7 @@ import numpy as np
 
 from fedmix_common.data.files.contents import Array, Contents
 from fedmix_common.data.files.scratch import scratch_array
+from fedmix_common.data.partitions import grouped
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import WINDOW
 
@@ -33,9 +34,8 @@ def split_rows(
     if contents.inputs.kind == "text" and contents.owners:
         # Windows overlap, so only the end of each text, past a gap, is unseen.
         order, strata, gap = np.arange(len(contents)), contents.owners.codes, WINDOW
-    order = order[np.argsort(strata[order], kind="stable")]
     train, test = [], []
-    for rows in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+    for rows in (order[members] for members in grouped(strata[order])):
         kept = max(1, round((1 - share) * len(rows)))
         train.append(rows[:kept])
         test.append(rows[kept + gap :])

@@ -1,6 +1,5 @@
 """Parquet files: plain tables, or images in the Hugging Face layout."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from fedmix_common.data.files.contents import Contents, Request
 from fedmix_common.data.files.pictures import Pictures
 from fedmix_common.data.files.sheet import Sheet
 from fedmix_common.data.files.tables import table_contents
+from fedmix_common.data.hugging_face import class_names_in
 from fedmix_common.data.names import listed
 from fedmix_common.errors import InputError
 
@@ -25,7 +25,7 @@ def read_parquet(root: Path, files: list[Path], request: Request) -> Contents:
     except pa.ArrowException as error:
         raise InputError(f"Cannot read {root} as Parquet: {error}") from None
     if request.label is None:
-        request = replace(request, label=_marked_label(_class_names(layout), request))
+        request = replace(request, label=_marked_label(class_names_in(layout.metadata), request))
     contents = table_contents(sheets, request)
     images = [field.name for field in layout if _is_image(field)]
     if len(images) > 1:
@@ -45,7 +45,7 @@ def _sheet(file: Path) -> Sheet:
         if not count:
             raise InputError(f"{file} has no rows.")
         table = parquet.read([field.name for field in fields])
-    class_names, columns = _class_names(layout), []
+    class_names, columns = class_names_in(layout.metadata), []
     for name, cells in zip(table.column_names, table.columns, strict=True):
         if name in class_names:
             cells = pc.take(class_names[name], pc.if_else(pc.less(cells, 0), None, cells))
@@ -55,15 +55,6 @@ def _sheet(file: Path) -> Sheet:
 
 def _is_image(field: pa.Field) -> bool:
     return bool(pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
-
-
-def _class_names(layout: pa.Schema) -> dict[str, list[str]]:
-    """The names behind each column of class indices."""
-    try:
-        features = json.loads((layout.metadata or {})[b"huggingface"])["info"]["features"]
-        return {name: feature["names"] for name, feature in features.items() if "names" in feature}
-    except (KeyError, TypeError, ValueError, AttributeError):
-        return {}
 
 
 def _marked_label(class_names: dict[str, list[str]], request: Request) -> str | None:

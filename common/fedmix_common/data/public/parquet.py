@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedmix_common.data.cache import cached_arrays, files_key
+from fedmix_common.data.hugging_face import class_names_in
 from fedmix_common.data.public.catalogue import ImageSet
 from fedmix_common.data.public.store import Images
 from fedmix_common.errors import InputError
@@ -118,8 +119,7 @@ def _damaged(file: Path, error: Exception) -> InputError:
 
 def _check_classes(wanted: ImageSet, file: Path) -> None:
     """MNIST and Fashion-MNIST differ in nothing but their class names, which copies respell."""
-    about = json.loads((_open(file).schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    names = about.get("info", {}).get("features", {}).get(wanted.label_column, {}).get("names")
+    names = class_names_in(_open(file).schema_arrow.metadata).get(wanted.label_column)
     if names and (len(names), names[0][:1]) != (len(wanted.classes), wanted.classes[0][0]):
         raise InputError(
             f"{file} is not {wanted.name}: its {len(names)} classes start with "

@@ -1,0 +1,32 @@
+"""A worker's plan as the options of `fedmix client`."""
+
+from fedmix_client.plan import WorkerPlan
+
+
+def client_options(plan: WorkerPlan) -> list[str]:
+    policy = plan.policy
+    options = {
+        "--invite": plan.invite,
+        "--server": plan.server,
+        "--data": plan.data,
+        "--benchmark-data": plan.benchmark_data,
+        "--name": plan.name,
+        "--model": plan.model,
+        "--device": plan.device,
+        "--threads": plan.threads,
+        "--wait": plan.patience,
+    }
+    if plan.data:
+        options |= {
+            "--min-group": policy.min_group,
+            "--epsilon": policy.epsilon,
+            "--delta": policy.delta,
+        }
+    consents = {
+        "--allow-hidden-means": policy.allow_hidden_means,
+        "--allow-new-release": policy.allow_new_release,
+    }
+    return [
+        *(f"{option}={value}" for option, value in options.items() if value is not None),
+        *(option for option, is_given in consents.items() if is_given),
+    ]
