@@ -1,4 +1,4 @@
-"""Draws docs/recipe.png from the sweeps that docs/results.md names. Run it where `runs/` is."""
+"""Draws docs/recipe.png from examples/recipe/ablation.toml's runs. Run it where `runs/` is."""
 
 from pathlib import Path
 
@@ -9,9 +9,9 @@ from fedmix.report.curves import ACCURACY, ROUND, history_of
 from fedmix_server.storage.run_folder import RunFolder
 
 ROWS = {
-    "The default with rehearsal": "ablation/rehearsal",
     "The default": "ablation/default",
-    "Plain FedAvg": "cifar10-small/fedavg",
+    "Without rehearsal, as on your own data": "ablation/one-mean",
+    "Plain FedAvg": "ablation/plain-fedavg",
 }
 
 figure = Figure(figsize=(7, 3.4), layout="constrained")

@@ -63,8 +63,8 @@ def test_defaults_follow_the_keys_that_they_depend_on():
     assert (sites.clients_per_round, sites.sites.quorum) == (15, 8)
     assert loaded("data.source=files", "data.group=ward").partition.kind == "natural"
     tuned = loaded("recipe=tuned", "aggregate.momentum=0")
-    assert (tuned.train.logit_adjust, tuned.aggregate.momentum) == (True, 0)
-    assert Experiment().train.logit_adjust and not loaded("recipe=plain").train.logit_adjust
+    assert (tuned.train.weight_decay, tuned.aggregate.momentum) == (0.001, 0)
+    assert Experiment().train.weight_decay and not loaded("recipe=plain").train.weight_decay
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from fedmix_common.experiment.rounds import Aggregate, Sites
 from fedmix_common.experiment.section import Only, Section
 
 _TUNED = {
-    "train.logit_adjust": True,
     "train.weight_decay": 0.001,
     "aggregate.optimiser": "nesterov",
     "aggregate.momentum": 0.8,
