@@ -2,7 +2,7 @@
 
 python examples/own_images.py [FOLDER]
 
-Without a folder it writes scikit-learn's digits to photos/ and uses those.
+Without a folder it writes scikit-learn's digits to samples/photos/ and uses those.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import fedmix
 
 
 def sample_photos() -> Path:
-    root, digits = Path("photos"), load_digits()
+    root, digits = Path("samples/photos"), load_digits()
     for number, (pixels, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
         folder = root / str(digit)
         folder.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@
 
 python examples/own_table.py [TABLE --label COLUMN --group COLUMN]
 
-Without a table it writes scikit-learn's wines to wines.csv, dealt out to three made-up cellars.
+Without a table it writes scikit-learn's wines to samples/, dealt out to three made-up cellars.
 """
 
 import argparse
@@ -15,7 +15,8 @@ import fedmix
 
 
 def sample_table() -> Path:
-    path, wines = Path("wines.csv"), load_wine()
+    path, wines = Path("samples/cellars.csv"), load_wine()
+    path.parent.mkdir(exist_ok=True)
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow([*wines.feature_names, "cultivar", "cellar"])

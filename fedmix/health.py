@@ -7,7 +7,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedmix_common.errors import UnreachableError
 from fedmix_common.wire.address import Address
-from fedmix_common.wire.channel import open_channel
+from fedmix_common.wire.channel import open_channel, reason_to_retry
 from fedmix_common.wire.invite import Invite
 
 
@@ -20,5 +20,5 @@ async def check_health(invite: Invite, server: str | None = None, timeout: float
             await stub.Check(request, metadata=invite.metadata, timeout=timeout)
         except grpc.aio.AioRpcError as error:
             raise UnreachableError(
-                f"No healthy coordinator at {address}: {error.details()}"
+                f"No healthy coordinator at {address}: {reason_to_retry(error, address)}"
             ) from None

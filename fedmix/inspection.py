@@ -106,7 +106,7 @@ def _scale(scale: Scale) -> str:
 def _layout(schema: DataSchema) -> str:
     if schema.columns:
         return f"columns {listed((column.name for column in schema.columns), _ROWS_SHOWN)}"
-    return f"{schema.kind}s of shape {schema.input_shape}"
+    return schema.summary
 
 
 def _no_means(experiment: Experiment) -> str:

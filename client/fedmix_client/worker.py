@@ -12,11 +12,10 @@ from fedmix_client.desk import Desk
 from fedmix_client.identity import make_hello
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.session import Session, StreamEnded
-from fedmix_common.errors import InputError, RefusedError, UnreachableError
+from fedmix_common.errors import InputError, UnreachableError
 from fedmix_common.wire import fedmix_pb2_grpc
 from fedmix_common.wire.address import Address
-from fedmix_common.wire.channel import open_channel
-from fedmix_common.wire.errors import printable
+from fedmix_common.wire.channel import open_channel, reason_to_retry
 from fedmix_common.wire.invite import FINISHED_MARK, Invite
 
 log = logging.getLogger("fedmix")
@@ -43,7 +42,7 @@ async def work(plan: WorkerPlan) -> None:
                 except StreamEnded:
                     reason = "the stream ended"
                 except grpc.aio.AioRpcError as error:
-                    reason = _reason_to_retry(error, address)
+                    reason = reason_to_retry(error, address)
             if session.was_welcomed:
                 lost_at, has_complained = time.monotonic(), False
             waited = time.monotonic() - lost_at
@@ -60,26 +59,6 @@ async def work(plan: WorkerPlan) -> None:
             await asyncio.sleep(_REDIAL_SECONDS)
             with suppress(InputError):  # a coordinator that restarts may have another port
                 invite = Invite.read(plan.invite)
-
-
-def _reason_to_retry(error: grpc.aio.AioRpcError, address: Address) -> str:
-    """Raises if trying again cannot help."""
-    details = printable(error.details() or "")
-    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-        raise RefusedError(
-            f"The coordinator at {address} does not accept this invite: it is wrong or has been "
-            "revoked. Ask for a new one."
-        ) from None
-    if "SSL_ERROR_SSL" in details or "Hostname Verification" in details:
-        raise RefusedError(
-            f"The server at {address} did not show a certificate from this invite's CA, so "
-            "nothing was sent. Check the address, or ask for a new invite."
-        ) from None
-    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        raise InputError(
-            f"The server at {address} does not speak this version of fedmix."
-        ) from None
-    return details.rpartition(": ")[2] or error.code().name
 
 
 def _is_marked_finished(plan: WorkerPlan, started: float) -> bool:

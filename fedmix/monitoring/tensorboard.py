@@ -14,7 +14,7 @@ class Board:
         except ImportError:
             raise InputError(
                 "TensorBoard is not installed. In your clone of fedmix, run: "
-                "pip install '.[tensorboard]'"
+                "pip install -e '.[tensorboard]'"
             ) from None
         self._open = partial(SummaryWriter, str(folder))
         self._writer: SummaryWriter | None = None

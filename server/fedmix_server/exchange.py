@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -68,6 +68,8 @@ class Exchange:
         await federation.gather(stage, collector, shipments)
         self._parts |= collector.parts
         self._records |= stage.records
+        if experiment.is_sites_run and experiment.means.rehearse:
+            self._warn_of_large_groups(collector.parts)
         for site in self._of_revoked_sites():
             del self._parts[site]
         if not self._parts and not self._has_warned:
@@ -79,6 +81,16 @@ class Exchange:
         await federation.compute(self._rebuild)
         if not experiment.is_sites_run:
             self._parts, self._bundle = {}, None  # no client comes late, so free the copies
+
+    def _warn_of_large_groups(self, parts: Mapping[str, Means]) -> None:
+        size = int(self._experiment.means.group_size)
+        for site, means in parts.items():
+            if self._records[site] >= 2 * size * len(means):
+                log.warning(
+                    "%s sent %d means of its %d records, so rehearsal gains little from it. Its "
+                    "floor is above means.group_size, or it keeps to an earlier release.",
+                    *(site, len(means), self._records[site]),
+                )
 
     def _of_revoked_sites(self) -> set[str]:
         return self._population.federation.revoked & self._parts.keys()

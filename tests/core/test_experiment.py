@@ -41,7 +41,8 @@ def test_a_preset_survives_toml_and_the_wire(preset, tmp_path):
         (["data.source=sites", "aggregate.rule=median", "sites.quorum=2"], "at least 3 updates"),
         (["means.epsilon=1", "means.grouping=class"], "do not depend on the data"),
         (["means.rehearse=0.1", "means.group_size=all"], "set means.group_size"),
-        (["means.rehearse=0.1", "means.group_size=10", "means.epsilon=1"], "amplify the noise"),
+        (["means.rehearse=0.1", "means.epsilon=1"], r"\n  means.rehearse would amplify [^;]+$"),
+        (["means.rehearse=0.1", "method.name=fedavg"], r"\n  means.rehearse applies only [^;]+$"),
         (["aggregate.scaffold=true", "aggregate.clip=1"], "would undo a rule or clipping"),
     ],
 )

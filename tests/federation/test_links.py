@@ -9,7 +9,7 @@ from fedmix.event_loop import run_to_end
 from fedmix.health import check_health
 from fedmix_client import worker as worker_module
 from fedmix_client.plan import WorkerPlan
-from fedmix_common.errors import InputError, UnreachableError
+from fedmix_common.errors import InputError, RefusedError, UnreachableError
 from fedmix_common.wire.address import Address
 from support.federation import eventually, small
 from support.puppet import PuppetWorker
@@ -65,6 +65,12 @@ def test_health_answers_beside_100_idle_workers(lab):
     run_to_end(check_health(invite))
     for puppet in idle:
         puppet.close()
+
+
+def test_a_health_check_with_a_wrong_token_is_refused(lab):
+    invite = lab.serve(small()).invite
+    with pytest.raises(RefusedError, match="does not accept this invite"):
+        run_to_end(check_health(invite.model_copy(update={"token": "wrong"})))
 
 
 def test_a_silent_worker_stays_while_both_ends_of_a_dead_link_notice(lab, caplog):

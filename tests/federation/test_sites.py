@@ -41,6 +41,14 @@ def hooked(action):
     return lambda shape, classes: linear(shape, classes).append(Hook(action))
 
 
+def test_rehearsal_names_a_site_that_sends_larger_groups(lab, data, caplog):
+    server = lab.serve(sites_experiment({"rounds": 1, "means.rehearse": 0.1}))
+    server.worker(name="north", data=data.pop("north"), policy=SitePolicy(min_group=20))
+    join_all(server, data)
+    server.finished()
+    assert [line.split()[0] for line in caplog.messages if "rehearsal gains" in line] == ["north"]
+
+
 def test_sites_that_each_lack_classes_learn_them_all(lab, data):
     test_set = write_site(lab.root / "test.npz", [0, 1, 2, 3], seed=9)
     server = lab.serve(sites_experiment({"rounds": 8, "data.path": str(test_set)}))

@@ -20,8 +20,7 @@ def check_fit(site: SiteDescription, schema: DataSchema, data: Data) -> None:
     else:
         fits = (site.kind, site.shape, ()) == (schema.kind, schema.input_shape, schema.columns)
     if not fits:
-        inputs = "a table" if schema.columns else f"{schema.kind}s of shape {schema.input_shape}"
-        raise InputError(f"This site holds {site.summary}, but the run is on {inputs}.")
+        raise InputError(f"This site holds {site.summary}, but the run is on {schema.summary}.")
     if site.columns:
         _check_columns(site, schema, data)
     _check_units(site, schema)

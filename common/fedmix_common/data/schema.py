@@ -49,6 +49,10 @@ class DataSchema(BaseModel):
         return self.kind == "image" and self.bounds == PIXEL_BOUNDS
 
     @property
+    def summary(self) -> str:
+        return "a table" if self.columns else f"{self.kind}s of shape {self.input_shape}"
+
+    @property
     def features(self) -> list[tuple[str, str | None]]:
         """The column behind each input of a table, and its category unless it is a number."""
         return [

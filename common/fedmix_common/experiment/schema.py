@@ -108,7 +108,7 @@ class Experiment(Section):
                 self._default(key, value)
             if self._rehearses_unasked():
                 self._default("means.rehearse", _REHEARSAL_WEIGHT)
-        if self.means.rehearse:
+        if self.means.rehearse and self.shares_means:
             for key, value in _REHEARSAL_GROUPS.items():
                 self._default(key, value)
         if self.aggregate.optimiser in ("adam", "yogi"):
@@ -156,18 +156,20 @@ class Experiment(Section):
             yield "globalmix needs at least 2 clients"
         if self.data.source == "shakespeare" and self.train.augment:
             yield "train.augment crops and flips images, and shakespeare is text"
-        if self.means.epsilon is not None:
-            yield from self._obstacles_to_privacy()
-        if self.means.rehearse:
+        if self.means.rehearse and self.method.name in MEAN_METHODS:
             yield from self._obstacles_to_rehearsal()
+        elif self.means.epsilon is not None:
+            yield from self._obstacles_to_privacy()
 
     def _obstacles_to_rehearsal(self) -> Iterator[str]:
-        if self.means.group_size == "all" or self.means.source != "pool":
+        if self.means.source != "pool":
+            yield 'means.rehearse needs means.source = "pool"'
+        elif self.means.group_size == "all":
             yield "means.rehearse needs a pool of many means: set means.group_size, such as to 10"
         if self.method.layer or self.data.source == "shakespeare":
             yield "means.rehearse needs means of inputs, not of hidden states or text"
         if self.means.epsilon or self.means.noise:
-            yield "means.rehearse would amplify the noise on the means"
+            yield "means.rehearse would amplify the noise on the means: set it to 0"
         if self.method.expand == "loss":
             yield 'means.rehearse does not combine with method.expand = "loss"'
 

@@ -1,10 +1,11 @@
-"""The one place where gRPC connections are configured."""
+"""The one place where gRPC connections are configured, and their failures read."""
 
 import grpc
 
 from fedmix_common import limits
-from fedmix_common.errors import RefusedError
+from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.wire.address import Address
+from fedmix_common.wire.errors import printable
 from fedmix_common.wire.invite import Invite
 
 _BOTH_SIDES = (
@@ -53,3 +54,23 @@ def open_channel(invite: Invite, address: Address) -> grpc.aio.Channel:
             "the new invite."
         )
     return grpc.aio.insecure_channel(target, _CLIENT_OPTIONS)
+
+
+def reason_to_retry(error: grpc.aio.AioRpcError, address: Address) -> str:
+    """Raises if trying again cannot help."""
+    details = printable(error.details() or "")
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        raise RefusedError(
+            f"The coordinator at {address} does not accept this invite: it is wrong or has been "
+            "revoked. Ask for a new one."
+        ) from None
+    if "SSL_ERROR_SSL" in details or "Hostname Verification" in details:
+        raise RefusedError(
+            f"The server at {address} did not show a certificate from this invite's CA, so "
+            "nothing was sent. Check the address, or ask for a new invite."
+        ) from None
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        raise InputError(
+            f"The server at {address} does not speak this version of fedmix."
+        ) from None
+    return details.rpartition(": ")[2] or error.code().name

@@ -42,10 +42,13 @@ def read_identity(folder: Path) -> Identity:
         public_key = serialization.load_pem_private_key(key.encode(), None).public_key()
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         name = names.get_values_for_type(x509.DNSName)[0]
-    except (OSError, ValueError, TypeError, IndexError, x509.ExtensionNotFound) as error:
+    except (IndexError, x509.ExtensionNotFound):
         raise InputError(
-            f"{folder} must hold ca.pem, an unencrypted key.pem, and a certificate.pem that has a "
-            f"DNS name: {error}"
+            f"certificate.pem in {folder} needs a DNS name in its subjectAltName."
+        ) from None
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"{folder} must hold ca.pem, certificate.pem and an unencrypted key.pem: {error}"
         ) from None
     if public_key != certificate.public_key():
         raise InputError(f"key.pem in {folder} does not belong to certificate.pem.")

@@ -43,7 +43,10 @@ class Pictures(Inputs):
 
     def batches(self, schema: DataSchema) -> Iterator[Array]:
         if not schema.holds_pixels:
-            raise InputError("The run's inputs are not images with values from 0 to 255.")
+            raise InputError(
+                f"The run is on {schema.summary}, not on image files with values from 0 to 255. "
+                "Give it files like those that it was trained on."
+            )
         for name, content in self._files():
             with _opened(name, content) as image:
                 yield as_pixels(image, schema.input_shape)[None]
