@@ -128,9 +128,12 @@ def test_a_site_reads_private_files_and_keeps_its_ledger(
     assert len(containers_of(engine, name)) == 1
     run(*FEDMIX, "down", "--name", name)
     look = "cd /state/fedmix; ls ledger; od -An -tx1 site-secret | tr -d ' \n'"
-    entry, kept_secret = engine.containers.run(
-        IMAGE, ["-c", look], entrypoint="sh", user=user, volumes=[f"{volume}:/state"], remove=True
-    ).split()
+    looker = engine.containers.run(
+        IMAGE, ["-c", look], entrypoint="sh", user=user, volumes=[f"{volume}:/state"], detach=True
+    )
+    cleanup.callback(looker.remove, force=True)
+    looker.wait()  # following the log can miss its end
+    entry, kept_secret = looker.logs().split()
     assert entry.endswith(b".safetensors")
     assert kept_secret.decode() == native_secret.hex()
 
