@@ -97,7 +97,7 @@ def test_tensorboard_and_a_callback_get_every_round_inside_a_running_loop(tmp_pa
 
 def test_without_tensorboard_the_advice_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[tensorboard\]'"):
+    with pytest.raises(InputError, match=r"pip install -e '\.\[tensorboard\]'"):
         fedmix.run(small(), out=tmp_path, tensorboard=True)
 
 
