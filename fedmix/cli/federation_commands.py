@@ -4,17 +4,15 @@ import logging
 import os
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from fedmix.cli import options
 from fedmix.cli.console import progress_view, show_log
+from fedmix.cli.result import print_result
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.site.policy import SitePolicy
-
-if TYPE_CHECKING:
-    from fedmix.planning import RunResult
 
 
 def run(
@@ -49,7 +47,7 @@ def run(
             tensorboard=tensorboard,
             **callbacks,
         )
-    _print_result(result)
+    print_result(result)
 
 
 def server(
@@ -95,7 +93,7 @@ def server(
             tensorboard=tensorboard,
             **callbacks,
         )
-    _print_result(result)
+    print_result(result)
 
 
 def client(
@@ -137,12 +135,3 @@ def client(
 def _exit_with_supervisor() -> None:
     os.read(0, 1)  # returns when the supervisor's end of the pipe closes, however it died
     os._exit(1)
-
-
-def _print_result(result: "RunResult") -> None:
-    from fedmix_server.storage.run_folder import REPORT_FILE
-
-    last = result.metrics[-1]
-    saved = "model and report are" if (result.folder / REPORT_FILE).exists() else "model is"
-    accuracy = "" if last.accuracy is None else f" with accuracy {last.accuracy:.1%}"
-    print(f"Finished {last.round} rounds{accuracy}. The {saved} in {result.folder}.")

@@ -50,7 +50,7 @@ class Site:
             check_grouping(experiment, budget)
             if experiment.method.layer:
                 check_hidden_means(policy, budget)
-        self._contents = contents = read_contents(data, Request(experiment.data.label))
+        self._contents = contents = read_contents(data, Request.of(experiment.data))
         path = str(Path(data).expanduser().resolve()) if isinstance(data, Path | str) else None
         self._discloser = Discloser(contents, path, policy, experiment, dry=dry)
 

@@ -39,7 +39,7 @@ class Population(ABC):
         """The clients that have not been asked for their means yet. They now count as asked."""
 
     @abstractmethod
-    def on_description(self, member: Member, description: str) -> None: ...
+    def on_description(self, member: Member, description: str, marks: pb.Marks) -> None: ...
 
     @abstractmethod
     def check_ready(self, member: Member, ready: pb.Ready) -> None:

@@ -58,7 +58,7 @@ class BenchmarkPopulation(Population):
         due, self._means_due = self._means_due, []
         return due
 
-    def on_description(self, member: Member, description: str) -> None:
+    def on_description(self, member: Member, description: str, marks: pb.Marks) -> None:
         raise MalformedError("only sites describe their data")
 
     def check_ready(self, member: Member, ready: pb.Ready) -> None:

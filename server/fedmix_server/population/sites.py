@@ -79,7 +79,7 @@ class SitesPopulation(Population):
         self._asked_for_means |= serials
         return due
 
-    def on_description(self, member: Member, description: str) -> None:
+    def on_description(self, member: Member, description: str, marks: pb.Marks) -> None:
         if self._schema:
             self._send_schema(member, self._schema)
             return

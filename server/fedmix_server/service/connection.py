@@ -56,7 +56,7 @@ class Connection:
         match message.WhichOneof("body"):
             case "description" if is_preparing and not self._has_described:
                 self._has_described = True
-                self._population.on_description(self._member, message.description)
+                self._population.on_description(self._member, message.description, message.marks)
             case "ready" if is_preparing:
                 self._population.check_ready(self._member, message.ready)
                 self._on_ready(self._member, message.ready)

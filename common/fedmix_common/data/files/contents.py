@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fedmix_common.data.names import distinct, positions
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
+from fedmix_common.experiment.data import Data
 
 Array = NDArray[Any]
 BATCH_VALUES = 2**22
@@ -117,3 +118,7 @@ class Request:
     group: str | None = None
     labelled: bool = True  # whether labels are needed; when they are not, they are not read
     schema: DataSchema | None = None  # of the finished run that the files are for
+
+    @classmethod
+    def of(cls, data: Data) -> "Request":
+        return cls(data.label, data.group)
