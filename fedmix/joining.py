@@ -27,12 +27,14 @@ def join(
     threads: int | None = None,
     policy: SitePolicy | None = None,
     wait: float = WorkerPlan.patience,
+    await_extension: bool = False,
 ) -> None:
     """Work for the coordinator that wrote `invite`, until its run has finished.
 
     With `data`, a path or a torch Dataset, this worker is a site, and `policy` holds its privacy
     rules. `model` is a factory or `FILE.py:NAME`, for runs that train a custom model. `wait` is
-    how many seconds to keep dialling a coordinator that does not answer.
+    how many seconds to keep dialling while the run makes no progress. With `await_extension`, a
+    run that has already finished is dialled until it is extended.
     """
     run_worker(
         WorkerPlan(
@@ -46,6 +48,7 @@ def join(
             threads=threads,
             policy=policy or SitePolicy(),
             patience=wait,
+            await_extension=await_extension,
         )
     )
 

@@ -23,8 +23,9 @@ class WorkerPlan:
     device: str = "auto"
     threads: int | None = None
     policy: SitePolicy = field(default_factory=SitePolicy)
-    patience: float = 3600.0  # seconds to keep dialling a coordinator that does not answer
+    patience: float = 3600.0  # seconds to keep dialling while the run makes no progress
     owns_process: bool = False  # whether it may hide other GPUs from the whole process
+    await_extension: bool = False  # whether to keep dialling a run that has already finished
 
     def __post_init__(self) -> None:
         if self.data is not None and self.benchmark_data:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -14,6 +14,7 @@ from fedmix_common import limits
 from fedmix_common.errors import FedmixError, RefusedError, WorkerError
 from fedmix_common.tensors.bundle import Bundle, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_common.wire.channel import PULSE_SECONDS
 from fedmix_common.wire.chunks import (
     bare_chunk,
     manifest_of,
@@ -36,7 +37,10 @@ class StreamEnded(Exception):
 class Session:
     def __init__(self, call: Call, hello: pb.Hello, desk: Desk) -> None:
         self.was_welcomed = False
+        self.last_task: tuple[int, int] | None = None  # its round and kind
+        self.seconds_at_rest = 0.0  # idle or computing, with the coordinator alive
         self._call = call
+        self._writing = asyncio.Lock()
         self._hello = hello
         self._desk = desk
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
@@ -45,7 +49,9 @@ class Session:
 
     async def run(self) -> None:
         """Return when the run has finished."""
+        self._hello.wants_pulses = True
         await self._write(pb.WorkerMessage(hello=self._hello))
+        pulsing = asyncio.create_task(self._pulse())
         tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._work())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -55,7 +61,7 @@ class Session:
             if errors[0]:
                 raise errors[0]
         finally:
-            for task in tasks:
+            for task in (*tasks, pulsing):
                 task.cancel()
             for withdrawn in self._withdrawn.values():
                 withdrawn.set()
@@ -75,14 +81,23 @@ class Session:
                 case "pool":
                     await self._receive("pool", message, limits.POOL_BYTES)
                 case "task" if self.was_welcomed:
+                    self.last_task = (message.task.id.round, message.task.kind)
                     withdrawn = self._withdrawn[message.task.id.attempt] = threading.Event()
                     self._queue(partial(self._do, message.task, dict(self._bundles), withdrawn))
                 case "cancel":
                     self._withdrawn.get(message.cancel.attempt, threading.Event()).set()
+                case None if not message.chunk:  # a pulse
+                    if not self._writing.locked():
+                        self.seconds_at_rest += PULSE_SECONDS
                 case other:
                     raise MalformedError(f"The coordinator sent {other} out of turn.")
         if message.finish.exit_code:
             raise remote_error(message.finish)
+
+    async def _pulse(self) -> None:
+        while True:
+            await asyncio.sleep(PULSE_SECONDS)
+            await self._write(pb.WorkerMessage())
 
     async def _receive(self, kind: str, header: pb.CoordinatorMessage, most_bytes: int) -> None:
         async def next_chunk() -> bytes:
@@ -123,8 +138,7 @@ class Session:
         else:
             result.id.CopyFrom(task.id)
             result.manifest.CopyFrom(manifest_of(bundle.layout))
-            for message in messages_of(pb.WorkerMessage(result=result), bundle):
-                await self._write(message)
+            await self._write_all(messages_of(pb.WorkerMessage(result=result), bundle))
         finally:
             withdrawn.set()
             self._withdrawn.pop(task.id.attempt, None)
@@ -143,8 +157,13 @@ class Session:
         return message
 
     async def _write(self, message: pb.WorkerMessage) -> None:
-        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader learns why
-            await self._call.write(message)
+        await self._write_all([message])
+
+    async def _write_all(self, messages: Iterable[pb.WorkerMessage]) -> None:
+        async with self._writing:
+            with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reader learns why
+                for message in messages:
+                    await self._call.write(message)
 
 
 def _words(error: Exception) -> str:

@@ -25,40 +25,70 @@ _FRESH_MARK_SECONDS = 120.0  # an older mark is of a run that is about to be ext
 _MARK_GRACE_SECONDS = 15.0  # for a coordinator that is starting to take the mark away
 
 
+class _Standstill:
+    """The time that has been lost to the link since the run last moved on."""
+
+    def __init__(self) -> None:
+        self.has_joined = False
+        self._since = time.monotonic()
+        self._last_task: tuple[int, int] | None = None
+
+    def after(self, session: Session) -> float:
+        """Being welcomed again is no progress: the link may break in every transfer."""
+        now = time.monotonic()
+        is_first = session.was_welcomed and not self.has_joined
+        if is_first or session.last_task not in (None, self._last_task):
+            self.has_joined, self._since, self._last_task = True, now, session.last_task
+        else:
+            self._since = min(now, self._since + session.seconds_at_rest)
+        return now - self._since
+
+
 async def work(plan: WorkerPlan) -> None:
     invite = Invite.read(plan.invite)
     hello = make_hello(plan, invite)
-    started, lost_at, has_complained = time.time(), time.monotonic(), False
+    started, standstill, has_complained = time.time(), _Standstill(), False
     with closing(Desk(plan)) as desk:
         while True:
             address = Address.parse(plan.server or invite.address)
             async with open_channel(invite, address) as channel:
                 stub: Any = fedmix_pb2_grpc.CoordinatorStub(channel)
                 session = Session(stub.Work(metadata=invite.metadata), hello, desk)
-                try:
-                    await session.run()
+                reason = await _why_lost(session, address)
+            waited = standstill.after(session)
+            if reason is None or (
+                waited > _MARK_GRACE_SECONDS and _is_marked_finished(plan, started)
+            ):
+                if standstill.has_joined or not plan.await_extension:
                     log.info("The run has finished.")
+                    if not standstill.has_joined:
+                        log.info("To wait until it is extended, add --await-extension.")
                     return
-                except StreamEnded:
-                    reason = "the stream ended"
-                except grpc.aio.AioRpcError as error:
-                    reason = reason_to_retry(error, address)
-            if session.was_welcomed:
-                lost_at, has_complained = time.monotonic(), False
-            waited = time.monotonic() - lost_at
-            if waited > _MARK_GRACE_SECONDS and _is_marked_finished(plan, started):
-                log.info("The run has finished.")
-                return
+                reason = "the run has finished, and has not been extended yet"
             if waited > plan.patience:
-                raise UnreachableError(
-                    f"No coordinator has answered at {address} for {plan.patience:g} s: {reason}"
+                trouble = (
+                    f"No progress has been made with the coordinator at {address}"
+                    if standstill.has_joined or plan.await_extension
+                    else f"No coordinator has answered at {address}"
                 )
-            if not has_complained:
+                raise UnreachableError(f"{trouble} for {plan.patience:g} s (--wait): {reason}")
+            if session.was_welcomed or not has_complained:
                 log.info("Waiting for the coordinator at %s (%s).", address, reason)
                 has_complained = True
             await asyncio.sleep(_REDIAL_SECONDS)
             with suppress(InputError):  # a coordinator that restarts may have another port
                 invite = Invite.read(plan.invite)
+
+
+async def _why_lost(session: Session, address: Address) -> str | None:
+    """Run the session. None means that the run has finished."""
+    try:
+        await session.run()
+    except StreamEnded:
+        return "the stream ended"
+    except grpc.aio.AioRpcError as error:
+        return reason_to_retry(error, address)
+    return None
 
 
 def _is_marked_finished(plan: WorkerPlan, started: float) -> bool:

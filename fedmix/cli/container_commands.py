@@ -38,9 +38,8 @@ def up(
     follow: Annotated[
         bool, Option("--follow", help="Show the workers' logs, and end when they do.")
     ] = False,
-    wait: Annotated[
-        float, Option(min=0, metavar="SECONDS", help="How long to dial a silent coordinator.")
-    ] = WorkerPlan.patience,
+    wait: options.Wait = WorkerPlan.patience,
+    await_extension: options.AwaitExtension = False,
     min_group: options.MinGroup = SitePolicy.min_group,
     epsilon: options.Epsilon = None,
     delta: options.Delta = SitePolicy.delta,
@@ -54,7 +53,8 @@ def up(
     show_log()
     policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
     worker = WorkerPlan(
-        invite, server, data, benchmark_data, name, model, "auto", threads, policy, wait
+        *(invite, server, data, benchmark_data, name, model, "auto", threads, policy, wait),
+        await_extension=await_extension,
     )
     plan = ContainersPlan(worker, state_volume, image, gpus, workers, user)
     with containers.open_engine() as engine:

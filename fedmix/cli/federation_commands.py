@@ -108,9 +108,8 @@ def client(
         int | None,
         Option(min=1, help="CPU threads.", show_default="1, or a site's share of the cores"),
     ] = None,
-    wait: Annotated[
-        float, Option(min=0, metavar="SECONDS", help="How long to dial a silent coordinator.")
-    ] = WorkerPlan.patience,
+    wait: options.Wait = WorkerPlan.patience,
+    await_extension: options.AwaitExtension = False,
     min_group: options.MinGroup = SitePolicy.min_group,
     epsilon: options.Epsilon = None,
     delta: options.Delta = SitePolicy.delta,
@@ -127,7 +126,9 @@ def client(
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
     plan = WorkerPlan(
-        invite, server, data, benchmark_data, name, model, device, threads, policy, wait, True
+        *(invite, server, data, benchmark_data, name, model, device, threads, policy, wait),
+        owns_process=True,
+        await_extension=await_extension,
     )
     run_worker(plan)
 

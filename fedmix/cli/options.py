@@ -40,6 +40,13 @@ BenchmarkData = Annotated[
     Path | None, Option(metavar="PATH", help="This machine's copy of a benchmark's data.")
 ]
 SiteData = Annotated[Path | None, Option(metavar="PATH", help="This site's own records.")]
+Wait = Annotated[
+    float, Option(min=0, metavar="SECONDS", help="How long to keep dialling without progress.")
+]
+AwaitExtension = Annotated[
+    bool,
+    Option("--await-extension", help="If the run has already finished, wait until it is extended."),
+]
 
 _PRIVACY = "A site's privacy"
 MinGroup = Annotated[

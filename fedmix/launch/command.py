@@ -22,11 +22,12 @@ def client_options(plan: WorkerPlan) -> list[str]:
             "--epsilon": policy.epsilon,
             "--delta": policy.delta,
         }
-    consents = {
+    flags = {
+        "--await-extension": plan.await_extension,
         "--allow-hidden-means": policy.allow_hidden_means,
         "--allow-new-release": policy.allow_new_release,
     }
     return [
         *(f"{option}={value}" for option, value in options.items() if value is not None),
-        *(option for option, is_given in consents.items() if is_given),
+        *(option for option, is_given in flags.items() if is_given),
     ]

@@ -89,7 +89,7 @@ class PuppetCoordinator:
 
     def Work(self, requests, context):
         self._outboxes.append(outbox := queue.SimpleQueue())
-        self.connections.put((outbox, requests))
+        self.connections.put((outbox, (each for each in requests if each.ByteSize())))  # no pulses
         yield from iter(outbox.get, None)
 
     def accept(self):

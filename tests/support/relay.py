@@ -1,14 +1,19 @@
-"""A TCP link on loopback that can be cut, or can stop forwarding without closing."""
+"""A TCP link on loopback that can be slow, be cut, or stop forwarding without closing."""
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from fedmix_common.wire.address import Address
 
 
 class Relay:
-    def __init__(self, target):
+    def __init__(self, target, bytes_a_second=None, cut_after=None):
+        """`cut_after` ends each connection once it has carried that many bytes one way."""
+        self.bytes_a_second = bytes_a_second
+        self.carried = 0
+        self._cut_after = cut_after
         self._target = Address.parse(target)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -46,10 +51,17 @@ class Relay:
                     threading.Thread(target=self._forward, args=pair, daemon=True).start()
 
     def _forward(self, source, sink):
+        carried = 0
         with suppress(OSError):
-            while data := source.recv(2**16):
+            while data := source.recv(2**12 if self.bytes_a_second else 2**16):
+                carried += len(data)
+                if self._cut_after and carried > self._cut_after:
+                    break
                 if source not in self._muted:
                     sink.sendall(data)
+                    self.carried += len(data)
+                if rate := self.bytes_a_second:
+                    time.sleep(len(data) / rate)
         if source not in self._muted:
             with suppress(OSError):
                 sink.shutdown(socket.SHUT_RDWR)

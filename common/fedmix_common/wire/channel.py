@@ -8,12 +8,21 @@ from fedmix_common.wire.address import Address
 from fedmix_common.wire.errors import printable
 from fedmix_common.wire.invite import Invite
 
+# gRPC pings a peer from which no byte has come for a while, and gives up if the answer is late. On
+# a slow link a ping waits behind a whole model, so each side sends pulses, and a live peer is not
+# pinged. One that is too busy to pulse still answers pings, which need no Python.
+PULSE_SECONDS = 2.0
+_SILENCE_MS = 6000
+_ANSWER_MS = 7000
+
 _BOTH_SIDES = (
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
-    # A silent peer is noticed within 3 + 8 seconds. The keepalive timeout alone takes a minute.
-    ("grpc.keepalive_time_ms", 3000),
-    ("grpc.keepalive_timeout_ms", 8000),
-    ("grpc.http2.ping_timeout_ms", 8000),
+    ("grpc.keepalive_time_ms", _SILENCE_MS),
+    ("grpc.http2.ping_timeout_ms", _ANSWER_MS),
+    # Also the socket's TCP_USER_TIMEOUT, which ends a link that is too full to take a ping.
+    ("grpc.keepalive_timeout_ms", 12_000),
+    ("grpc.http2.bdp_probe", 0),  # it measures the link with pings, in the middle of transfers
+    ("grpc.http2.max_frame_size", 2**20),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
 )
@@ -21,10 +30,8 @@ SERVER_OPTIONS = (
     *_BOTH_SIDES,
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
-    # A fixed window, or gRPC would buffer every worker's whole upload before we ask for it.
-    ("grpc.http2.bdp_probe", 0),
+    # A small window, or gRPC would buffer every worker's whole upload before we ask for it.
     ("grpc.http2.lookahead_bytes", 2**20),
-    ("grpc.http2.max_frame_size", 2**20),
     ("grpc.so_reuseport", 0),  # or a second coordinator would silently share the port
     ("grpc.max_allowed_incoming_connections", 2 * limits.WORKERS),
     ("grpc.max_concurrent_streams", 4),
@@ -33,6 +40,7 @@ SERVER_OPTIONS = (
 )
 _CLIENT_OPTIONS = (
     *_BOTH_SIDES,
+    ("grpc.http2.lookahead_bytes", 2**24),  # fills a gigabit link with a round trip of 130 ms
     ("grpc.enable_http_proxy", 0),  # proxy variables would capture even localhost
     ("grpc.enable_retries", 0),
     ("grpc.service_config_disable_resolution", 1),

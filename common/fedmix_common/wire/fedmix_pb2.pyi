@@ -72,18 +72,20 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("instance", "name", "site_key", "host", "slot")
+    __slots__ = ("instance", "name", "site_key", "host", "slot", "wants_pulses")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SITE_KEY_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
+    WANTS_PULSES_FIELD_NUMBER: _ClassVar[int]
     instance: str
     name: str
     site_key: str
     host: str
     slot: int
-    def __init__(self, instance: _Optional[str] = ..., name: _Optional[str] = ..., site_key: _Optional[str] = ..., host: _Optional[str] = ..., slot: _Optional[int] = ...) -> None: ...
+    wants_pulses: bool
+    def __init__(self, instance: _Optional[str] = ..., name: _Optional[str] = ..., site_key: _Optional[str] = ..., host: _Optional[str] = ..., slot: _Optional[int] = ..., wants_pulses: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("name", "slot", "experiment")

@@ -16,7 +16,8 @@ from fedmix_server.service.budget import UploadBudget
 
 log = logging.getLogger("fedmix")
 
-_CHUNK_SECONDS = 60.0  # a stalled upload holds room that others wait for
+# A live worker that stalls holds room that others wait for. A link of 2 kB/s still passes.
+_CHUNK_SECONDS = 300.0
 
 
 class Connection:
@@ -28,6 +29,7 @@ class Connection:
         budget: UploadBudget,
         on_ready: Callable[[Member, pb.Ready], None],
     ) -> None:
+        self.messages_heard = 0
         self._member = member
         self._read = read
         self._population = population
@@ -42,6 +44,7 @@ class Connection:
         member, federation = self._member, self._federation
         while message := self._unread or await self._read():
             self._unread = None
+            self.messages_heard += 1
             if member not in federation.members or federation.farewell:
                 continue
             try:
@@ -65,7 +68,7 @@ class Connection:
             case "failure":
                 self._take_failure(message.failure)
             case None:
-                pass  # a chunk of a result that was not wanted
+                pass  # a pulse, or a chunk of a result that was not wanted
             case other:
                 raise MalformedError(f"it sent {other} out of turn")
 

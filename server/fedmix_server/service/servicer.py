@@ -9,6 +9,7 @@ import grpc
 
 from fedmix_common.errors import FedmixError, RefusedError
 from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_common.wire.channel import PULSE_SECONDS
 from fedmix_common.wire.errors import printable
 from fedmix_common.wire.experiment import encode_experiment
 from fedmix_server.members import Member, finish_message
@@ -22,7 +23,7 @@ log = logging.getLogger("fedmix")
 Context = grpc.aio.ServicerContext[pb.WorkerMessage, pb.CoordinatorMessage]
 
 _HELLO_SECONDS = 30.0
-_GOODBYE_SECONDS = 5.0
+_GOODBYE_SECONDS = 5.0  # of silence
 _SITE_UPLOADS = 8  # sites may be on slow links, which should not queue behind each other
 
 
@@ -39,6 +40,7 @@ class Servicer:
         is_sites_run = population.experiment.is_sites_run
         self._budget = UploadBudget(_SITE_UPLOADS) if is_sites_run else UploadBudget()
         self._instances: dict[str, str] = {}  # by name, the process that was last ready
+        self._latecomers: set[str] = set()  # the processes that dialled after the end
 
     async def Work(self, _requests: Any, context: Context) -> None:
         async def read() -> pb.WorkerMessage | None:
@@ -47,20 +49,21 @@ class Servicer:
 
         async with asyncio.timeout(_HELLO_SECONDS):
             first = await read()
-        self.last_arrival = self._federation.crew.clock()
+        hello = first.hello if first else pb.Hello()
+        self._note_arrival(hello)
         try:
-            member = self._admit(first.hello if first else pb.Hello(), context)
+            member = self._admit(hello, context)
         except FedmixError as error:
             log.warning("A worker at %s is turned away: %s", context.peer(), error)
             await context.write(finish_message(error))
             return
         connection = Connection(member, read, self._population, self._budget, self._on_ready)
         listening = asyncio.create_task(connection.listen())
-        speaking = asyncio.create_task(self._speak(member, context))
+        speaking = asyncio.create_task(self._speak(member, context, hello.wants_pulses))
         try:
             await asyncio.wait((listening, speaking), return_when=asyncio.FIRST_COMPLETED)
             if speaking.done() and not speaking.exception():
-                await asyncio.wait((listening,), timeout=_GOODBYE_SECONDS)
+                await self._see_off(member, connection, listening)
             if listening.done():
                 listening.result()
         finally:
@@ -69,6 +72,23 @@ class Servicer:
             if member in self._federation.members and not self._federation.farewell:
                 log.info("%s has left.", member.name)
             self._federation.leave(member)
+
+    def _note_arrival(self, hello: pb.Hello) -> None:
+        """A worker that keeps dialling for an extension must not keep a finished run open."""
+        if hello.instance not in self._latecomers:
+            self.last_arrival = self._federation.crew.clock()
+        if self._federation.farewell:
+            self._latecomers.add(hello.instance)
+
+    async def _see_off(
+        self, member: Member, connection: Connection, listening: asyncio.Task[None]
+    ) -> None:
+        """On a slow link the last word may be behind a model. A worker pulses until it hears."""
+        while not listening.done():
+            heard = connection.messages_heard
+            await asyncio.wait((listening,), timeout=_GOODBYE_SECONDS)
+            if connection.messages_heard == heard or member not in self._federation.members:
+                return
 
     def _admit(self, hello: pb.Hello, context: Context) -> Member:
         federation = self._federation
@@ -90,9 +110,14 @@ class Servicer:
         self._on_platform(printable(ready.platform, 200))
 
     @staticmethod
-    async def _speak(member: Member, context: Context) -> None:
+    async def _speak(member: Member, context: Context, pulses: bool) -> None:
         while True:
-            for message in await member.outbox.get():
+            try:
+                async with asyncio.timeout(PULSE_SECONDS if pulses else None):
+                    messages = await member.outbox.get()
+            except TimeoutError:
+                messages = [pb.CoordinatorMessage()]
+            for message in messages:
                 await context.write(message)
                 if message.HasField("finish"):
                     return
