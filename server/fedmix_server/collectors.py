@@ -53,6 +53,7 @@ class UpdateCollector:
         self._scaffold = scaffold
         self.rule = make_rule(experiment, base)
         self._base = base
+        self._parameters = parameters
         self._clip = experiment.aggregate.clip
         self._compress = experiment.aggregate.compress
         self._layout = base.layout
@@ -75,7 +76,9 @@ class UpdateCollector:
             changes = (expand if self._compress else changes_from)(self._base, bundle)
             weight = int(min(attempt.records, self._most_weight))
             controls = self._scaffold.controls_after(attempt, changes) if self._scaffold else {}
-            self.rule.add(clipped(changes, self._clip) if self._clip else changes, weight)
+            if self._clip:
+                changes = clipped(changes, self._clip, self._base.layout, self._parameters)
+            self.rule.add(changes, weight)
             self.controls |= controls
         self._losses.append((result.loss, attempt.records))
 

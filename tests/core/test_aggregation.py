@@ -99,8 +99,24 @@ def test_robust_rules_ignore_an_outlier_and_its_claimed_records(trim, expected):
 
 @pytest.mark.parametrize(("most", "expected"), [(1, [0.6, 0.8]), (10, [3, 4])])
 def test_clipping_scales_only_long_updates(most, expected):
-    (change,) = clipped(changes_from(model(1.0, 1.0), model(4.0, 5.0)), most)
+    base = model(1.0, 1.0)
+    (change,) = clipped(changes_from(base, model(4.0, 5.0)), most, base.layout, {"w"})
     assert change.values.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("weight", "variance", "expected"),
+    [
+        ([0.3, 0.4], [60.0, 80.0], [0.6, 0.8, 0.3, 0.4]),
+        ([30.0, 40.0], [0.06, 0.08], [0.06, 0.08, 0.6, 0.8]),
+    ],
+)
+def test_clipping_bounds_parameters_and_buffers_apart(weight, variance, expected):
+    update = {"var": torch.tensor(variance), "w": torch.tensor(weight), "count": torch.tensor(9)}
+    base = pack({name: torch.zeros_like(own) for name, own in update.items()})
+    count, change = clipped(changes_from(base, pack(update)), 1.0, base.layout, {"w"})
+    assert change.values.tolist() == pytest.approx(expected)
+    assert (change.largest, count.values.tolist()) == (pytest.approx(0.8), [9])
 
 
 def test_momentum_moves_parameters_and_only_averages_buffers():

@@ -1,16 +1,17 @@
 """How a round's updates become one model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import median_low
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment import Experiment
-from fedmix_common.tensors.bundle import Bundle
-from fedmix_common.tensors.changes import BLOCK, Change, moved
+from fedmix_common.tensors.bundle import Bundle, Layout, specs_by_run
+from fedmix_common.tensors.changes import BLOCK, Change, magnitude, moved
 from fedmix_common.tensors.grid import GridSum
 
 _LARGEST_CHANGE = 2.0**40  # so that no sum or square of changes overflows
@@ -40,20 +41,37 @@ def make_rule(experiment: Experiment, base: Bundle) -> "GridSum | TrimmedMean":
             return TrimmedMean(base, experiment.aggregate.trim)
 
 
-def clipped(changes: Sequence[Change], most: float) -> list[Change]:
-    """Scale the floating-point values down, in place, to an L2 norm of at most `most`."""
+def clipped(
+    changes: Sequence[Change], most: float, layout: Layout, parameters: Collection[str]
+) -> list[Change]:
+    """Scale the parameters' change down, in place, to an L2 norm of at most `most`.
+
+    Buffers get the same bound apart, or BatchNorm's statistics would use it all up.
+    """
     _check_range(changes)
-    floats = [change.values for change in changes if change.values.is_floating_point()]
+    buffers = [
+        values
+        for run, change in zip(specs_by_run(layout), changes, strict=True)
+        for spec, values in zip(run, change.values.split([s.values for s in run]), strict=True)
+        if spec.name not in parameters
+    ]
+    set_aside = [values.clone() for values in buffers]
+    for values in buffers:
+        values.zero_()
+    _shorten([change.values for change in changes], most)
+    _shorten(set_aside, most)
+    for values, shortened in zip(buffers, set_aside, strict=True):
+        values.copy_(shortened)
+    return [Change(change.values, magnitude(change.values)) for change in changes]
+
+
+def _shorten(parts: Sequence[Tensor], most: float) -> None:
+    floats = [values for values in parts if values.is_floating_point()]
     # numpy's sum gives the same bits on any number of threads, and torch's does not.
     blocks = (block.double().numpy() for values in floats for block in values.split(BLOCK))
     norm = math.sqrt(math.fsum(np.square(block).sum() for block in blocks))
-    scale = most / max(norm, most)
-    return [
-        Change(change.values.mul_(scale), change.largest * scale)
-        if change.values.is_floating_point()
-        else change
-        for change in changes
-    ]
+    for values in floats:
+        values.mul_(most / max(norm, most))
 
 
 class TrimmedMean:
