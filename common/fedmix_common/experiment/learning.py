@@ -18,7 +18,7 @@ class Model(Section):
     )
     """mlp, cnn, lenet5, lenet-small, vgg, lstm, `torchvision:NAME` or a factory `FILE.py:NAME`."""
     weights: str | None = None
-    """A safetensors file of initial weights."""
+    """Initial weights: a safetensors file, or a `state_dict` in a `.pth` or `.pt` file."""
 
     @property
     def is_custom(self) -> bool:
