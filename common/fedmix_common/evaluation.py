@@ -1,7 +1,6 @@
 """A model's score on held-out records, as totals that can be added across sites."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +9,8 @@ from torch.nn import functional
 
 from fedmix_common.data.records import Share
 from fedmix_common.data.schema import DataSchema
+from fedmix_common.memory import passes
+from fedmix_common.models.outputs import as_logits
 
 _VALUES_A_BATCH = 2**18  # keeps a batch's activations near the CPU's cache
 
@@ -52,18 +53,17 @@ def logits_of(model: nn.Module, schema: DataSchema, share: Share) -> Iterator[Te
     for rows in share.rows.split(batch_size):
         x = schema.standardise(share.records.x[rows].to(device)).contiguous()
         layout = layout or _fastest_layout(model, x[:2])
-        yield model(x.to(memory_format=layout)).float().cpu()
+        yield as_logits(model(x.to(memory_format=layout))).float().cpu()
 
 
 def _fastest_layout(model: nn.Module, sample: Tensor) -> torch.memory_format:
     """Convolutions and pooling are faster with channels last, but a model may assume otherwise."""
-    if sample.dim() != 4:
-        return torch.preserve_format
-    with suppress(RuntimeError):  # as `view` raises
-        moved = model(sample.to(memory_format=torch.channels_last, copy=True))
-        if torch.allclose(moved, model(sample.clone()), rtol=1e-3, atol=1e-4):
-            return torch.channels_last
-    return torch.preserve_format
+
+    def agrees() -> bool:  # a `view` raises instead
+        moved = as_logits(model(sample.to(memory_format=torch.channels_last, copy=True)))
+        return torch.allclose(moved, as_logits(model(sample.clone())), rtol=1e-3, atol=1e-4)
+
+    return torch.channels_last if sample.dim() == 4 and passes(agrees) else torch.preserve_format
 
 
 def evaluate(model: nn.Module, schema: DataSchema, share: Share) -> Score:

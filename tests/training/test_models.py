@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from safetensors.torch import save_file, save_model
@@ -6,6 +8,7 @@ from torch import nn
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.loading import from_keys
 from fedmix_common.models import build_model, mean_shape, resolve_factory
+from support.networks import Custom
 from support.tiny import schema_of
 
 DIGITS, TEXT = schema_of((1, 8, 8), 10, "image"), schema_of((5,), 7, "text")
@@ -154,7 +157,59 @@ def test_any_other_mismatch_of_weights_is_refused(tmp_path, change, message):
         build({"model.weights": str(tmp_path / "w.safetensors")})
 
 
-def test_a_file_that_is_not_safetensors_is_refused(tmp_path):
-    (tmp_path / "w.pt").write_bytes(b"PK\x03\x04 an archive")
-    with pytest.raises(InputError, match="as safetensors"):
-        build({"model.weights": str(tmp_path / "w.pt")})
+@pytest.mark.parametrize(("name", "message"), [("w.bin", "as safetensors"), ("w.pt", "damaged")])
+def test_a_damaged_file_of_weights_is_refused(tmp_path, name, message):
+    (tmp_path / name).write_bytes(b"PK\x03\x04 an archive")
+    with pytest.raises(InputError, match=message):
+        build({"model.weights": str(tmp_path / name)})
+
+
+@pytest.mark.parametrize("name", ["w.pth", "w.pt"])
+def test_a_state_dict_loads_even_without_batch_norms_counts(tmp_path, name):
+    def make(*_):
+        return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+
+    wanted = make().state_dict()
+    torch.save({k: v for k, v in wanted.items() if "tracked" not in k}, tmp_path / name)
+    model = build({"model.weights": str(tmp_path / name)}, schema_of((2,)), make)
+    torch.testing.assert_close(model.state_dict(), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (nn.Linear(2, 2), "would run code"),
+        ({"epoch": 3, "model": nn.Linear(2, 2).state_dict()}, "not a dict of tensors"),
+    ],
+)
+def test_a_pth_file_with_more_than_weights_is_refused(tmp_path, content, message):
+    torch.save(content, tmp_path / "w.pth")
+    with pytest.raises(InputError, match=rf"{message}.*state_dict\(\)"):
+        build({"model.weights": str(tmp_path / "w.pth")})
+
+
+@pytest.mark.parametrize(
+    ("package", "start", "line"),
+    [
+        ("json", "", "from ..sizes import WIDTH"),  # an imported package has its name
+        ("reexporting", "from .nets.net import make", "from ..sizes import WIDTH"),
+        ("absolute", "", "from absolute.sizes import WIDTH"),
+        ("unused", "raise ImportError", "WIDTH = 7"),
+    ],
+)
+def test_a_factory_in_a_package_imports_from_it(tmp_path, monkeypatch, package, start, line):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (nets := tmp_path / package / "nets").mkdir(parents=True)
+    (nets.parent / "__init__.py").write_text(start)
+    (nets.parent / "sizes.py").write_text("WIDTH = 7")
+    (nets / "__init__.py").touch()
+    (nets / "net.py").write_text(f"{line}\ndef make(shape, n): return WIDTH * n")
+    assert resolve_factory(f"{nets / 'net.py'}:make")((1,), 2) == 14
+
+
+def test_a_lazy_layer_that_never_runs_is_named():
+    def make(_, n):
+        return Custom(lambda m, x: m.head(x), head=nn.LazyLinear(n), spare=nn.LazyLinear(2))
+
+    with pytest.raises(InputError, match=r"lazy layer.*spare\.weight"):
+        build({}, schema_of((2,)), make)

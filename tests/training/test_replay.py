@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import threading
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +17,7 @@ from fedmix_client.training.losses import EXPANSIONS
 from fedmix_client.training.methods import Mixing
 from fedmix_client.training.replay import cuda_graph, replayer
 from fedmix_client.training.replay.conveyor import Conveyor
+from fedmix_client.training.replay.screening import Unrepeatable
 from fedmix_client.training.replay.tape import Tape
 from fedmix_client.training.resident import Resident
 from fedmix_client.training.steps import Steps
@@ -204,7 +207,32 @@ def test_a_capture_follows_a_warm_up(cuda_calls):
     loss = torch.zeros(())
     replay = cuda_graph.Graphs().capture(lambda: cuda_calls.append("step") or loss, CPU)
     assert replay() is replay() is loss
-    assert ", ".join(cuda_calls) == "step, error, step, usual, begin, step, end, replay, replay"
+    assert ", ".join(cuda_calls) == "step, warn, step, usual, begin, step, end, replay, replay"
+
+
+def wait_for_the_gpu(calls):
+    """As torch does, in whichever thread waits."""
+    if calls[-1:] == ["warn"]:
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+
+def test_a_step_that_waits_for_the_gpu_is_not_captured(cuda_calls):
+    with pytest.raises(Unrepeatable, match="waits"):
+        cuda_graph.Graphs().capture(lambda: wait_for_the_gpu(cuda_calls), CPU)
+    assert cuda_calls == ["warn", "usual"]
+
+
+def test_another_thread_may_wait_for_the_gpu_during_a_warm_up(cuda_calls):
+    evaluated = []
+
+    def step():
+        other = threading.Thread(target=lambda: evaluated.append(wait_for_the_gpu(cuda_calls)))
+        other.start()
+        other.join()
+
+    cuda_graph.Graphs().capture(step, CPU)
+    assert len(evaluated) == 3
+    assert cuda_calls == ["warn", "usual", "begin", "end"]
 
 
 def test_a_failed_capture_is_followed_by_one_that_ends(cuda_calls):

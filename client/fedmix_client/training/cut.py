@@ -9,6 +9,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.learning import MIXING_METHODS
 from fedmix_common.models.layers import example_batch, layer_output, token_embedding
+from fedmix_common.models.outputs import as_logits
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -21,8 +22,7 @@ class Cut:
 
     def logits(self, x: Tensor, edit: Edit) -> Tensor:
         """Run the model, with `edit` applied to whatever crosses the cut."""
-        logits: Tensor = self.model(edit(x))
-        return logits
+        return as_logits(self.model(edit(x)))
 
     def encode_records(self, x: Tensor) -> Tensor:
         """What these model inputs are at the cut."""
@@ -42,8 +42,7 @@ class EmbeddingCut(Cut):
 
     def logits(self, x: Tensor, edit: Edit) -> Tensor:
         with self._embedding.register_forward_hook(lambda _layer, _inputs, out: edit(out)):
-            logits: Tensor = self.model(x)
-        return logits
+            return as_logits(self.model(x))
 
     def encode_records(self, x: Tensor) -> Tensor:
         return self._embedding.forward(x)
@@ -63,8 +62,7 @@ class HiddenCut(Cut):
 
     def logits(self, x: Tensor, edit: Edit) -> Tensor:
         with self._layer.register_forward_hook(lambda _layer, _inputs, out: edit(out.detach())):
-            logits: Tensor = self.model(x)
-        return logits
+            return as_logits(self.model(x))
 
     def encode_records(self, x: Tensor) -> Tensor:
         return layer_output(self.model, self._layer, x.to(next(self.model.parameters()).device))

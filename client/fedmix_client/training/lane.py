@@ -23,6 +23,7 @@ from fedmix_common.data.records import Means, Share
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.devices import to_device
 from fedmix_common.experiment import Experiment
+from fedmix_common.models.layers import frozen_layers
 from fedmix_common.seeds import derive_seed, random_for, seed_torch
 
 # BatchNorm over fewer records can divide by almost zero, and one such step ruins a ResNet.
@@ -67,6 +68,7 @@ class Lane:
         self.steps = Steps(experiment, self.cut, precision, verdicts)
         self.stream = Stream(self._device)
         self._prepare = Preparer(schema, self._device, experiment.train.augment)
+        self._frozen = list(frozen_layers(model))
         self._batch_norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
         fewest = min(_FEWEST_FOR_STATISTICS, experiment.train.batch_size)
         self._fewest = fewest if self._batch_norms else 1
@@ -79,6 +81,8 @@ class Lane:
         self.stream.follow()
         self.restore(weights)
         self.model.train()
+        for layer in self._frozen:
+            layer.eval()
         if len(job.share) < self._fewest or self._experiment.train.batch_size == 1:
             for layer in self._batch_norms:
                 layer.eval()

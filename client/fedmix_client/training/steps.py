@@ -15,6 +15,7 @@ from fedmix_client.training.sgd import Sgd
 from fedmix_client.training.tangent import Lineariser, widen
 from fedmix_client.training.targets import Targets, plain_targets
 from fedmix_common.experiment import Experiment
+from fedmix_common.models.outputs import as_logits
 
 
 class Steps:
@@ -50,7 +51,8 @@ class Steps:
 
     def _plain_step(self, x: Tensor, labels: Tensor, log_prior: Tensor | None = None) -> Tensor:
         with self._arithmetic(x):
-            loss = plain_targets(labels, log_prior).cross_entropy(widen(self._cut.model(x)))
+            logits = widen(as_logits(self._cut.model(x)))
+            loss = plain_targets(labels, log_prior).cross_entropy(logits)
         return self._optimiser.step(loss)
 
     def _make_mixed_step(self) -> Step:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fedmix_client.training.replay.conveyor import MOST_BATCHES
 from fedmix_common.experiment.learning import Train
+from fedmix_common.memory import passes
 from fedmix_common.models.layers import inspecting, multiply_adds
 
 _HEAVY_STEP = 10**9  # multiply-adds in a batch's forward pass; from here, kernels are all the cost
@@ -67,9 +68,5 @@ def has_bf16_instructions() -> bool:
 
 
 def _runs_in_bf16(model: nn.Module, example: Tensor) -> bool:
-    try:
-        with inspecting(model), torch.autocast("cpu", torch.bfloat16):
-            model(example)
-    except (RuntimeError, TypeError):
-        return False
-    return True
+    with inspecting(model), torch.autocast("cpu", torch.bfloat16):
+        return passes(lambda: model(example) is not None)

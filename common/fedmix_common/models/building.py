@@ -1,13 +1,16 @@
 """An experiment's model: made under the seed, and checked against the data before training."""
 
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError, InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.learning import MIXING_METHODS
+from fedmix_common.models.derivative import lacks_derivative, warn_of_no_derivative
 from fedmix_common.models.factories import ModelFactory, resolve_factory
 from fedmix_common.models.layers import example_batch, inspecting, mixable_layers, token_embedding
+from fedmix_common.models.outputs import as_logits
 from fedmix_common.models.weights import load_weights
 from fedmix_common.seeds import derive_seed, seeded_torch
 
@@ -55,23 +58,32 @@ def _check_logits(model: object, name: str, schema: DataSchema) -> None:
         raise InputError(f"The model {name} has no parameters to train.")
     x = example_batch(schema, model)
     with inspecting(model):
-        logits = model(x)  # this also gives lazy modules their weights
+        output = model(x)  # this also gives lazy modules their weights
     wanted = (len(x), len(schema.classes))
-    found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-    if found != wanted:
+    if (found := tuple(as_logits(output).shape)) != wanted:
         raise InputError(
             f"The model {name} must return logits of shape (batch, classes), which is {wanted} "
             f"for {len(x)} records, but it returned {found}."
         )
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if is_lazy(tensor):
+            raise InputError(
+                f"The model {name} has a lazy layer that a pass in eval mode does not reach, so "
+                f"{key} has no shape. Remove the layer, or give it its input size."
+            )
 
 
 def _check_mixing(model: nn.Module, experiment: Experiment, schema: DataSchema) -> None:
-    x = example_batch(schema, model)
-    if layer := experiment.method.layer:
+    x, method, mixed = example_batch(schema, model), experiment.method, None
+    if layer := method.layer:
         if layer not in (names := mixable_layers(model, x)):
             raise InputError(
                 f"method.layer = {layer!r} names no layer that can be mixed. "
                 f"Choose from: {', '.join(names)}."
             )
-    elif schema.kind == "text" and experiment.method.name in MIXING_METHODS:
-        token_embedding(model, x)
+        mixed = model.get_submodule(layer)
+    elif schema.kind == "text" and method.name in MIXING_METHODS:
+        mixed = token_embedding(model, x)
+    expands = method.name == "fedmix" and method.lam and method.expand != "none"
+    if expands and experiment.model.is_custom and lacks_derivative(model, mixed, x):
+        warn_of_no_derivative()

@@ -44,6 +44,20 @@ def inspecting(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def frozen_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """The parts that a factory put in eval mode, and that must stay there during training.
+
+    A part with weights to train is not one: loaders return whole networks in eval mode.
+    """
+    for part in model.children():
+        is_trained = [own.requires_grad for own in part.parameters()]
+        is_singled_out = model.training and not list(part.children())
+        if not part.training and (is_singled_out or (is_trained and not any(is_trained))):
+            yield part
+        else:
+            yield from frozen_layers(part)
+
+
 def layer_output(model: nn.Module, layer: nn.Module, x: Tensor) -> Tensor:
     outputs: list[Tensor] = []
 

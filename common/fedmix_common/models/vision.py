@@ -7,7 +7,7 @@ from torch import nn
 
 from fedmix_common.errors import InputError
 
-# Their auxiliary heads would make the output a tuple in training.
+# The loss would leave their auxiliary heads untrained.
 _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 
 

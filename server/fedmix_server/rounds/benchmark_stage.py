@@ -1,23 +1,43 @@
 """A stage of a benchmark run."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from fedmix_common import limits
-from fedmix_server.rounds.crew import Crew, Kind
+from fedmix_common.errors import FedmixError, InputError
+from fedmix_common.memory import TRIES, is_out_of_memory
+from fedmix_server.rounds.crew import Attempt, Crew, Kind
 from fedmix_server.rounds.stage import Stage, listed
+
+_PAUSE_SECONDS = 1.0
 
 
 class BenchmarkStage(Stage):
-    """Needs every client, from any worker. Late work is copied, so no slow worker is dropped."""
+    """Needs every client, from any worker. Late work is copied, so no slow worker is dropped.
+
+    A worker that ran out of memory tries again after a pause. Any other failure would only recur.
+    """
 
     def __init__(
         self, crew: Crew, kind: Kind, round_number: int, records: Mapping[str, int], batched: bool
     ) -> None:
         super().__init__(crew, kind, round_number, records)
         self._batched = batched
+        self._failed_tries: Counter[str] = Counter()
+        self._paused_until: dict[str, float] = {}
+
+    def fail(self, attempt: Attempt, error: FedmixError) -> None:
+        super().fail(attempt, error)
+        self._failed_tries[attempt.worker] += 1
+        if is_out_of_memory(error) and (tries := self._failed_tries[attempt.worker]) < TRIES:
+            self._paused_until[attempt.worker] = self.crew.clock() + tries * _PAUSE_SECONDS
 
     def _plan(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        for worker, until in list(self._paused_until.items()):
+            if self.crew.clock() >= until:
+                del self._paused_until[worker]
+                self.failures.pop(worker, None)
         idle = [worker for worker in self.crew.idle if worker not in self.failures]
         if not idle:
             return
@@ -49,8 +69,12 @@ class BenchmarkStage(Stage):
         if self.crew.ready.keys() - self.failures.keys():
             left, busy = len(self.records) - len(self.done), listed(self.crew.running)
             return f"{self._title().lower()}: {left} clients, on {busy}"
+        if paused := self._paused_until.keys() & self.crew.ready.keys():
+            return f"{listed(paused)} to try again, after running out of memory"
         if self.crew.preparing:
             return f"{listed(self.crew.preparing)} to load data"
         if self.crew.ready:
-            raise self._hopeless("failed on every worker")
+            error = self._hopeless("failed on every worker")
+            is_bad_input = all(isinstance(each, InputError) for each in self.failures.values())
+            raise InputError(str(error)) if is_bad_input else error
         return "a worker to join"

@@ -1,12 +1,18 @@
 """A step as a CUDA graph, which launches all of its kernels in one call."""
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fedmix_client.training.replay.screening import Unrepeatable
+
+_WAIT = "called a synchronizing CUDA operation"  # torch's warning
 
 
 class Graphs:
@@ -57,13 +63,28 @@ class Graphs:
 
 
 def _warm_up(step: Callable[[], Tensor]) -> None:
-    """Lets libraries set up. A wait for the host, which would spoil a capture, raises here."""
+    """Lets libraries set up, and refuses a wait for the host, which would spoil a capture.
+
+    The debug mode is the whole process's. As "error" it would also raise in a coordinator's thread.
+    """
     step()
-    mode = torch.cuda.get_sync_debug_mode()
+    mode, thread, waits = torch.cuda.get_sync_debug_mode(), threading.get_ident(), []
+    show = warnings.showwarning
+
+    def note(message: Warning | str, *details: Any, **named: Any) -> None:
+        if _WAIT in str(message):
+            waits.append(threading.get_ident())
+        else:
+            show(message, *details, **named)
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
+        warnings.filterwarnings("always", _WAIT)
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
         try:
             step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
+    if thread in waits:
+        raise Unrepeatable("the step waits for the GPU")

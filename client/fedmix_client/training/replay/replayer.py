@@ -13,6 +13,7 @@ from fedmix_client.training.replay.conveyor import Conveyor
 from fedmix_client.training.replay.cuda_graph import Graphs
 from fedmix_client.training.replay.screening import Unrepeatable, record
 from fedmix_client.training.weights import copy_by_name, tensors_of
+from fedmix_common.memory import is_out_of_memory
 from fedmix_common.seeds import seeded_torch
 
 _log = logging.getLogger("fedmix")
@@ -113,6 +114,8 @@ class Replayer:
             if verdict is None:
                 _verify(recording, step, inputs, start)
         except Exception as error:  # if the fault is the model's, it recurs in the usual step
+            if is_out_of_memory(error):
+                raise
             _log.debug("Steps are not replayed: %r", error)
             return None
         finally:

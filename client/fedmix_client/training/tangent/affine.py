@@ -56,6 +56,11 @@ class _Logits(Dual):
     rules = {}  # noqa: RUF012
 
 
+@rule(Tensor.dim, kinds=(_Logits,))
+def _axes(_: Function, x: _Logits) -> int:
+    return x.value.dim()
+
+
 @rule(F.log_softmax, torch.log_softmax, Tensor.log_softmax, kinds=(Stepped,))
 def _last_log_softmax(
     _: Function, x: Stepped, dim: int, dtype: None = None, _stacklevel: int = 3

@@ -15,6 +15,9 @@ from torch.overrides import TorchFunctionMode
 from fedmix_client.training.cut import Cut
 from fedmix_client.training.draws import Draws
 from fedmix_client.training.tangent.dual import Dual, NoRule, Stepped
+from fedmix_common.errors import InputError
+from fedmix_common.memory import is_out_of_memory
+from fedmix_common.models.derivative import warn_of_no_derivative
 from fedmix_common.models.layers import is_hooked
 
 _log = logging.getLogger("fedmix")
@@ -52,22 +55,38 @@ class Differentiated:
     direction: Tensor
 
     def dot_tangent(self, weights: Tensor) -> Tensor:
-        (pulled,) = torch.autograd.grad(
-            self.logits, self.point, weights, create_graph=True, materialize_grads=True
-        )
+        pulled = _derivative(self.logits, self.point, weights, create_graph=True)
         return (pulled * self.direction).sum()
 
     def loss_after_step(self, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
         # Training through this tangent would take a third derivative, which BatchNorm lacks.
         # So it is held fixed, and a term that is zero in value supplies its share of the gradient.
         probe = torch.zeros_like(self.logits, requires_grad=True)
-        (tangent,) = torch.autograd.grad(
-            self.dot_tangent(probe), probe, retain_graph=True, materialize_grads=True
-        )
-        stepped = self.logits + tangent
+        stepped = self.logits + _derivative(self.dot_tangent(probe), probe)
         loss = loss_of(stepped)
         term = self.dot_tangent(torch.autograd.grad(loss, stepped, retain_graph=True)[0])
         return loss + (term - term.detach())
+
+
+def _derivative(
+    output: Tensor, point: Tensor, weights: Tensor | None = None, create_graph: bool = False
+) -> Tensor:
+    try:
+        (found,) = torch.autograd.grad(
+            output, point, weights, retain_graph=True, create_graph=create_graph, allow_unused=True
+        )
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            "FedMix differentiates the model twice, and PyTorch cannot do so for this one. Give "
+            "any checkpoint use_reentrant=False, or set method.name = naivemix, which needs no "
+            f"second derivative. PyTorch says: {error}"
+        ) from error
+    if found is None:
+        warn_of_no_derivative()
+        return torch.zeros_like(point, requires_grad=create_graph)
+    return found
 
 
 class _SpeltOutHardsigmoid(TorchFunctionMode):
@@ -123,10 +142,12 @@ class Lineariser:
         try:
             return path()
         except Exception as error:  # if the fault is the model's, it recurs on the general path
-            _log.debug("FedMix takes a more general path: %r", error)
             for owner, name, buffer, old in before:  # statistics must move once a step
                 setattr(owner, name, buffer.copy_(old))
             draws.rewind()
+            if is_out_of_memory(error):
+                raise
+            _log.debug("FedMix takes a more general path: %r", error)
             return None
 
     def _run(self, x: Tensor, start: Callable[[Tensor], Dual]) -> Dual:
@@ -138,6 +159,7 @@ class Lineariser:
     def _differentiated(self, x: Tensor, scale: float, direction: Tensor) -> Differentiated:
         points: list[Tensor] = []
 
+        @torch.enable_grad()  # the mixed layer may be the last under `no_grad`
         def mark(local: Tensor) -> Tensor:
             points.append((scale * local).requires_grad_())
             return points[-1].clone()  # the next layer may work in place
