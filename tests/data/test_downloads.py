@@ -4,11 +4,12 @@ import hashlib
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fedmix_common.errors import InputError
+from fedmix_common.errors import InputError, UnreachableError
 from support.public_sets import contents, expected, images, load, prose, write_parquet
 
 MNIST = "/datasets/ylecun/mnist/resolve/77f3279092a1c1579b2250db8eafed0ad422088c/mnist"
@@ -17,6 +18,8 @@ TRAIN, TEST = images(20, (1, 28, 28)), images(10, (1, 28, 28), seed=1)
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if statuses := self.server.statuses[self.command]:
+            return self.send_error(statuses.pop(0))
         content = self.server.files.get(self.path)
         if content is None:
             return self.send_error(404)
@@ -42,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.downloads, server.faults, server.tokens = {}, [], [], []
+    server.statuses = {"HEAD": [], "GET": []}
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between attempts
     server.checksum = lambda content: hashlib.sha256(content).hexdigest()
     for split, records in {"train": TRAIN, "test": TEST}.items():
         write_parquet(tmp_path / split, *records, ("image", "label"))
@@ -103,10 +108,28 @@ def test_a_small_file_is_checked_by_its_git_id(hub):
     assert len(hub.downloads) == 2
 
 
-@pytest.mark.parametrize("fail", [stop, lambda hub: hub.files.clear()], ids=["down", "missing"])
-def test_without_the_hub_the_message_asks_for_a_local_copy(hub, fail):
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_busy_hub_is_asked_again(hub, method, status):
+    hub.statuses[method] = [status] * 2
+    assert_loads()
+    assert hub.statuses[method] == []
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind"),
+    [
+        (stop, UnreachableError),
+        (lambda hub: hub.statuses.update(HEAD=[429] * 99), UnreachableError),
+        (lambda hub: hub.statuses.update(GET=[503] * 99), UnreachableError),
+        (lambda hub: hub.statuses.update(HEAD=[403] * 99), InputError),
+        (lambda hub: hub.files.clear(), InputError),
+    ],
+    ids=["down", "limited", "busy", "forbidden", "missing"],
+)
+def test_without_the_hub_only_a_lasting_failure_is_bad_input(hub, fail, kind):
     fail(hub)
-    with pytest.raises(InputError, match=r"Cannot download .*ylecun/mnist.*data\.path"):
+    with pytest.raises(kind, match=r"Cannot download .*ylecun/mnist.*data\.path"):
         load("mnist", None)
 
 
