@@ -23,6 +23,8 @@ RUN install -d -o 10001 -g 10001 /work /work/runs /secrets \
     && install -d -m 1777 /state /cache
 # With HOME and USER set, no user needs an entry in /etc/passwd.
 ENV HOME=/tmp USER=fedmix XDG_STATE_HOME=/state XDG_CACHE_HOME=/cache PYTHONUNBUFFERED=1
+# GKE mounts the driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 LABEL fedmix.torch=$TORCH
 WORKDIR /work
 

@@ -42,7 +42,8 @@ services:
       # `fedmix health` costs too much to run this often.
       test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/8470"]
       interval: 1s
-      start_period: 24h
+      # A day. In a start_period, newer engines would probe only every 5 s.
+      retries: 86400
 
   client:
     <<: *container

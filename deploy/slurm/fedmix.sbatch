@@ -18,8 +18,13 @@ set -euo pipefail
 secrets=$(mktemp -d "$PWD/.fedmix-secrets.XXXXXX")
 trap 'rm -rf "$secrets"' EXIT
 
+# A node's name is only Slurm's label for it. NodeAddr is what Slurm itself dials.
+address=$(scontrol show node "$SLURMD_NODENAME" | grep -oP '\bNodeAddr=\K\S+')
+listen=0.0.0.0
+[[ $address != *:* ]] || { address=[$address]; listen=[::]; }
+
 # Port 0 takes a free port, so jobs can share a node. The invite tells the workers which.
-fedmix server --listen 0.0.0.0:0 --advertise "$SLURMD_NODENAME" --secrets "$secrets" \
+fedmix server --listen "$listen:0" --advertise "$address" --secrets "$secrets" \
   --device cpu "$@" &
 coordinator=$!
 

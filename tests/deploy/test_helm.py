@@ -58,6 +58,17 @@ def test_the_chart_installs_upgrades_and_keeps_its_volume(cluster):
     assert "deletionTimestamp" not in cluster.get("pvc", "life-storage")["metadata"]
 
 
+def test_variables_reach_both_kinds_of_pod(cluster):
+    env = [
+        {"name": "HF_ENDPOINT", "value": "https://mirror.example.com"},
+        {"name": "HTTPS_PROXY", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}},
+    ]
+    install(cluster, "vars", f"--set-json=env={json.dumps(env)}")
+
+    for job in ("vars-1-coordinator", "vars-1-workers"):
+        assert pod_of(cluster, job)["containers"][0]["env"] == env
+
+
 def test_the_coordinator_may_touch_only_its_invite(cluster):
     install(cluster, "rights")
 

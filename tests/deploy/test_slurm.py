@@ -1,4 +1,4 @@
-"""The example's own logic, with a shell script in place of Slurm's srun."""
+"""The example's own logic, with shell scripts in place of Slurm's srun and scontrol."""
 
 import os
 import sys
@@ -15,16 +15,22 @@ while [[ $1 == --* ]]; do shift; done
 "$@" &
 "$@" && wait $!
 """
+ONE_NODE = """#!/bin/bash
+echo "NodeName=$3 Arch=x86_64"
+echo "   NodeAddr=$NODE_ADDRESS NodeHostName=elsewhere Version=24.05"
+"""
 
 
 @pytest.fixture
 def sbatch(tmp_path):
-    (tmp_path / "srun").write_text(TWO_TASKS)
-    (tmp_path / "srun").chmod(0o755)
+    for name, script in {"srun": TWO_TASKS, "scontrol": ONE_NODE}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
 
     def submit(*words, **variables):
-        variables = os.environ | {"PATH": path, "SLURMD_NODENAME": "localhost"} | variables
+        slurm = {"SLURMD_NODENAME": "no-host-name", "NODE_ADDRESS": "127.0.0.1"}
+        variables = os.environ | {"PATH": path} | slurm | variables
         with network_namespace() as node:
             script = [*inside(node), "bash", ROOT / "deploy/slurm/fedmix.sbatch", *words]
             done = run(*script, check=False, cwd=tmp_path, env=variables)
@@ -34,8 +40,9 @@ def sbatch(tmp_path):
     return submit
 
 
-def test_a_job_trains_on_every_task_and_ends(sbatch, tmp_path):
-    done = sbatch("--set", "rounds=3")
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_a_job_trains_on_every_task_and_ends(sbatch, tmp_path, address):
+    done = sbatch("--set", "rounds=3", NODE_ADDRESS=address)
 
     assert done.returncode == 0, done.stderr
     assert len(workers_in(read_metrics(tmp_path / "runs/demo"))) == 2

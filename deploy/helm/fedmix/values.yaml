@@ -12,6 +12,8 @@ run: run
 files: {}
 # A claim that holds the data, which every pod mounts read-only.
 dataClaim: ""
+# Variables for every container, as in a pod: [{ name: HF_ENDPOINT, value: "https://..." }].
+env: []
 
 coordinator:
   # The HOST:PORT in the invites, for sites outside the cluster. Empty means the Service.

@@ -26,6 +26,7 @@ securityContext:
 
 {{- define "fedmix.container" -}}
 image: {{ required "Set image to the one that you built and pushed." .Values.image | quote }}
+env: {{ toJson .Values.env }}
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: { drop: [ALL] }
