@@ -27,12 +27,14 @@ from torch import Tensor
 from fedmix_client.training.lane import Job, Trained
 from fedmix_client.training.losses import Expand, fedmix_loss
 from fedmix_client.training.trainer import Trainer
+from fedmix_common.determinism import repeatable
 from fedmix_common.devices import open_device
 from fedmix_common.errors import InputError
 from step import seconds_a_step, wall_clock
 from workloads import BATCH, CASES, LAM, Turn, Workload, textbook_turn, trainer_turn
 
 FORMS: tuple[Expand, ...] = ("logits", "loss")
+USUAL_MODELS = ["vgg", "lenet5", "resnet18", "own-general", "lstm"]
 COHORT = 15
 Check = tuple[str, float, float]  # what is measured, its value, and the most that passes
 
@@ -112,6 +114,20 @@ def timings(work: Workload, steps: int) -> Iterator[tuple[str, float]]:
     yield "fedavg, side by side", side_by_side({"method.name": "fedavg"})
 
 
+def report(model: str, work: Workload, steps: int) -> list[bool]:
+    """Print a model's checks and times. Returns whether each check passed."""
+    passed = []
+    for expand in FORMS:
+        for what, value, most in (gradient_check(work, expand), *training_checks(work, expand)):
+            passed.append(value <= most)
+            print(f"{'ok  ' if passed[-1] else 'FAIL'} {model}, {expand}: {what}: {value:.3g}")
+    seconds = {}
+    for label, each in timings(work, steps) if steps else ():
+        seconds[label] = each
+        print(f"time {model}, {label}: {1000 * each:.3f} ms, {seconds['textbook'] / each:.1f}x")
+    return passed
+
+
 def run_preset(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "fedmix", "run", "cifar10", "--out", f"{folder}/run"]
@@ -127,8 +143,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    usual = ["vgg", "lenet5", "resnet18", "own-general", "lstm"]
-    parser.add_argument("--models", nargs="+", choices=list(CASES), default=usual)
+    parser.add_argument("--models", nargs="+", choices=list(CASES), default=USUAL_MODELS)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--steps", type=int, default=50, help="in one timed turn; 0 only checks")
     parser.add_argument("--preset", action="store_true", help="also run the whole cifar10 preset")
@@ -149,15 +164,11 @@ def main() -> None:
     print(f"torch {torch.__version__}, on {name}")
     passed = []
     for model in options.models:
-        work = Workload(CASES[model], device, max(3, options.steps) * BATCH)
-        for expand in FORMS:
-            for what, value, most in (gradient_check(work, expand), *training_checks(work, expand)):
-                passed.append(value <= most)
-                print(f"{'ok  ' if passed[-1] else 'FAIL'} {model}, {expand}: {what}: {value:.3g}")
-        seconds = {}
-        for label, each in timings(work, options.steps) if options.steps else ():
-            seconds[label] = each
-            print(f"time {model}, {label}: {1000 * each:.3f} ms, {seconds['textbook'] / each:.1f}x")
+        case = CASES[model]
+        is_builtin = isinstance(case.model, str) and ":" not in case.model
+        with repeatable(device, is_builtin):
+            work = Workload(case, device, max(3, options.steps) * BATCH)
+            passed += report(model, work, options.steps)
     if options.preset:
         passed.append(run_preset(options))
     if not all(passed):

@@ -1,5 +1,6 @@
 """Pinning a process to one device."""
 
+import logging
 import os
 import re
 
@@ -7,49 +8,64 @@ import torch
 
 from fedmix_common.cores import available_cores
 from fedmix_common.errors import InputError
+from fedmix_common.gpus import is_slice, listed_gpus, pinned_to, tried_gpus, try_gpus
+
+log = logging.getLogger("fedmix")
+
+_REMEDY = "Update the driver, or install a build of PyTorch that suits it and the card."
 
 
-def choose_gpu(requested: str, slot: int, gpus: int) -> int | None:
-    """The index among the visible GPUs, or None for the CPU. `slot` numbers a host's workers."""
+def usable_gpus(requested: str = "auto") -> list[str]:
+    """The ids of the GPUs that `requested` allows and that work. With none, use the CPU."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", requested):
         raise InputError(f"--device takes auto, cpu, cuda or cuda:N, not {requested!r}.")
-    if requested == "cpu" or (requested == "auto" and not gpus):
-        return None
-    index = int(requested.partition(":")[2] or slot % max(gpus, 1))
-    if index >= gpus:
-        raise InputError(f"--device {requested} is not available: PyTorch sees {gpus} GPUs.")
-    return index
+    if requested == "cpu":
+        return []
+    gpus = listed_gpus()
+    index = int(requested.partition(":")[2] or 0)
+    if requested != "auto" and index >= len(gpus):
+        raise InputError(f"--device {requested} is not available: PyTorch sees {len(gpus)} GPUs.")
+    if ":" in requested:
+        gpus = [gpus[index]]
+    # Asking for a GPU by name tries one again that failed before, since it may only have been full.
+    known = {gpu: why for gpu, why in tried_gpus().items() if requested == "auto" or not why}
+    found = try_gpus([gpu for gpu in gpus if gpu not in known])
+    usable = [gpu for gpu in gpus if not (known | found)[gpu]]
+    if problems := " ".join(
+        f"GPU {gpu} cannot be used: {why}." for gpu, why in found.items() if why
+    ):
+        if not usable and requested != "auto":
+            raise InputError(f"--device {requested} is not available. {problems} {_REMEDY}")
+        log.warning("%s %s Using %s.", problems, _REMEDY, "the others" if usable else "the CPU")
+    return usable
 
 
-def gpu_id(index: int, visible: str | None) -> str:
-    """How CUDA_VISIBLE_DEVICES names the GPU, given the value that this process inherited."""
-    return visible.split(",")[index].strip() if visible else str(index)
+def count_gpus(requested: str = "auto") -> int:
+    return len(usable_gpus(requested))
 
 
 def count_slots(requested: str, gpus: int, cores_each: int) -> int:
     """How many processes to start: one a GPU, or as many as the cores can serve."""
-    if choose_gpu(requested, 0, gpus) is None:
+    if requested == "cpu" or not gpus:
         return max(1, available_cores() // cores_each)
-    return 1 if ":" in requested else gpus
-
-
-def count_gpus(requested: str = "auto") -> int:
-    if requested == "cpu":
-        return 0
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order that nvidia-smi shows
-    return torch.cuda.device_count()  # asks the driver without starting CUDA
+    return gpus
 
 
 def open_device(requested: str, slot: int = 0, *, hide_others: bool = False) -> torch.device:
-    """Pick a device. A process of our own also hides the other GPUs, so nothing can touch them."""
-    index = choose_gpu(requested, slot, count_gpus(requested))
-    if index is None:
+    """Pick a device. `slot` numbers a host's workers.
+
+    A process of our own also hides the other GPUs, so nothing can touch them.
+    """
+    if not (gpus := usable_gpus(requested)):
         return torch.device("cpu")
+    gpu = gpus[slot % len(gpus)]
+    index = listed_gpus().index(gpu)
     if hide_others and not torch.cuda.is_initialized():
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpu_id(index, os.environ.get("CUDA_VISIBLE_DEVICES"))
-        index = 0
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # repeatable matrix products
-    torch.backends.cudnn.deterministic = True
+        os.environ.update(pinned_to(gpu))
+        # Without NVML or AMD SMI, counting has started the driver, which then ignores the change.
+        index = 0 if torch.cuda.device_count() == 1 else index
+    if index and is_slice(gpu):
+        raise InputError(f"A process sees only one MIG slice. Set CUDA_VISIBLE_DEVICES={gpu}.")
     return torch.device("cuda", index)
 
 

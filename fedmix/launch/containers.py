@@ -1,10 +1,12 @@
 """Workers in containers, on a local or a remote Docker engine."""
 
 import logging
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import docker
 from docker.errors import APIError, DockerException, ImageNotFound
@@ -33,7 +35,7 @@ _BUILD_CUDA = "docker build --tag fedmix:cuda --build-arg TORCH=cu130 ."
 
 @contextmanager
 def open_engine() -> Iterator[docker.DockerClient]:
-    """The engine that DOCKER_HOST names, or else this machine's."""
+    """The engine that DOCKER_HOST or the current context names, or else this machine's."""
     try:
         engine = docker.from_env(use_ssh_client=True)
     except DockerException as error:
@@ -50,7 +52,8 @@ def open_engine() -> Iterator[docker.DockerClient]:
 def up(engine: docker.DockerClient, plan: ContainersPlan) -> list[Container]:
     """Start all of the plan's workers, or none."""
     invite = Invite.read(plan.worker.invite)
-    Address.parse(plan.worker.server or invite.address).check_dialable()
+    address = Address.parse(plan.worker.server or invite.address)
+    address.check_dialable()
     host = Host(engine.info()["NCPU"], is_local=engine.api.base_url == "http+docker://localhost")
     plan, files = _with_absolute_data(plan, host), given_files(plan)
     earlier = _containers(engine, plan.group)
@@ -60,6 +63,8 @@ def up(engine: docker.DockerClient, plan: ContainersPlan) -> list[Container]:
             "another --name."
         )
     image = _image(engine, plan.image)
+    if address.is_loopback and host.is_local:
+        _check_loopback_is_shared(engine, image, address)
     if plan.gpus != "none":
         host = replace(host, gpus=_find_gpus(engine, image))
     specs = container_specs(plan, host)
@@ -147,20 +152,44 @@ def _image(engine: docker.DockerClient, name: str | None) -> Image:
 
 def _find_gpus(engine: docker.DockerClient, image: Image) -> dict[str, str]:
     """An engine does not list its GPUs, so ask from inside a container that has them all."""
-    probe = engine.containers.create(
-        image,
-        entrypoint=["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"],
-        device_requests=[gpu_request()],
-        network_mode="none",
+    command = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
+    failed, listing = _probe(
+        engine, image, command, device_requests=[gpu_request()], network_mode="none"
     )
-    try:
-        probe.start()
-        failed, listing = probe.wait()["StatusCode"], probe.logs().decode()
-    except APIError as error:
-        failed, listing = True, str(error.explanation)
-    finally:
-        probe.remove(force=True)
     if failed:
         log.info("The engine offers no GPU (%s).", listing.strip())
         return {}
     return dict(line.split(", ") for line in listing.splitlines())
+
+
+def _check_loopback_is_shared(engine: docker.DockerClient, image: Image, address: Address) -> None:
+    """The "host" of Docker Desktop is a virtual machine, and a rootless engine's a namespace."""
+    about = engine.info()
+    is_desktop = about.get("OperatingSystem") == "Docker Desktop"
+    if not is_desktop and "name=rootless" not in (about.get("SecurityOptions") or []):
+        return
+    with socket.create_server(("127.0.0.1", 0)) as listener:  # the coordinator may not be up yet
+        command = ["bash", "-c", f": </dev/tcp/127.0.0.1/{listener.getsockname()[1]}"]
+        failed, _ = _probe(engine, image, command, network_mode="host")
+    if failed:
+        name = "host.docker.internal" if is_desktop else "THIS_MACHINES_ADDRESS"
+        setting = " Or enable host networking in Docker Desktop's settings." if is_desktop else ""
+        raise InputError(
+            f"This engine's containers do not share this machine's loopback, so they cannot reach "
+            f"{address}. Start the coordinator with --advertise {name}, and use its new invite."
+            f"{setting}"
+        )
+
+
+def _probe(
+    engine: docker.DockerClient, image: Image, command: list[str], **options: Any
+) -> tuple[bool, str]:
+    """Whether `command` fails in a container, and what it says."""
+    probe = engine.containers.create(image, entrypoint=command, **options)
+    try:
+        probe.start()
+        return bool(probe.wait()["StatusCode"]), probe.logs().decode()
+    except APIError as error:
+        return True, str(error.explanation)
+    finally:
+        probe.remove(force=True)

@@ -88,6 +88,7 @@ def container_user(plan: ContainersPlan, host: Host) -> str:
 def container_specs(plan: ContainersPlan, host: Host) -> list[dict[str, Any]]:
     """The arguments of `containers.create`, less the image."""
     user, stem = container_user(plan, host), re.sub(r"[^A-Za-z0-9.-]", "_", plan.group)
+    on_gpu = "auto" if plan.gpus == "auto" else "cuda"  # `auto` leaves a GPU that does not work
     mounts = [Mount("/cache", f"fedmix-cache-{user.partition(':')[0]}")]
     if plan.data:
         mounts.append(Mount(_mounted(plan.data), str(plan.data), type="bind", read_only=True))
@@ -96,7 +97,7 @@ def container_specs(plan: ContainersPlan, host: Host) -> list[dict[str, Any]]:
     return [
         {
             "name": f"fedmix-{stem}-{number}",
-            "command": _command(plan, "cuda" if gpu else "cpu"),
+            "command": _command(plan, on_gpu if gpu else "cpu"),
             "labels": {GROUP_LABEL: plan.group},
             "device_requests": [gpu_request(gpu)] if gpu else [],
             "mounts": mounts,

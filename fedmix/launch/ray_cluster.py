@@ -6,12 +6,15 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from fedmix_common.devices import usable_gpus
 from fedmix_common.errors import InputError, UnreachableError
 from fedmix_common.wire.address import Address
+
+log = logging.getLogger("fedmix")
 
 CLIENT_SCHEME = "ray://"
 _HEAD_PORT, _CLIENT_PORT = 6379, 10001
@@ -24,10 +27,7 @@ class Demand:
     gpus: int
     cpus: int
     room: int  # how many such processes the cluster holds now
-
-    @property
-    def device(self) -> str:
-        return "cuda" if self.gpus else "cpu"  # Ray shows a process only the GPU that it was given
+    device: str  # Ray shows a process only the GPU that it was given
 
     @property
     def options(self) -> dict[str, int]:
@@ -40,7 +40,7 @@ def demand_for(device: str, cores: int, nodes: list[dict[str, float]]) -> Demand
         raise InputError(f"With --ray, --device takes auto, cpu or cuda, not {device!r}.")
     gpus = 0 if device == "cpu" else sum(int(node.get("GPU", 0)) for node in nodes)
     if gpus:
-        return Demand(gpus=1, cpus=0, room=gpus)
+        return Demand(gpus=1, cpus=0, room=gpus, device=device)
     if device == "cuda":
         raise InputError("--device cuda is not available: the Ray cluster has no GPU.")
     if not (room := sum(int(node.get("CPU", 0)) // cores for node in nodes)):
@@ -48,7 +48,26 @@ def demand_for(device: str, cores: int, nodes: list[dict[str, float]]) -> Demand
             f"No node of the Ray cluster offers a GPU or {cores} CPUs. "
             "Start one, or lower --workers or --threads."
         )
-    return Demand(gpus=0, cpus=cores, room=room)
+    return Demand(gpus=0, cpus=cores, room=room, device="cpu")
+
+
+def warn_of_unusable_gpu(demand: Demand) -> None:
+    """Ray counts GPUs without trying them, and what a node logs does not reach this terminal."""
+    import ray
+
+    if demand.device != "auto":
+        return
+    with suppress(ray.exceptions.RayError):  # a lost node is dealt with when it has real work
+        if problem := ray.get(ray.remote(**demand.options)(_gpu_problem).remote()):
+            log.warning("A node of the Ray cluster will train on its CPU. %s", problem)
+
+
+def _gpu_problem() -> str:
+    try:
+        usable_gpus("cuda")
+    except InputError as error:
+        return str(error)
+    return ""
 
 
 @contextmanager

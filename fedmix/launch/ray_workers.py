@@ -10,7 +10,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from fedmix.launch.local import LocalWorkers
-from fedmix.launch.ray_cluster import CLIENT_SCHEME, connected, demand_for, describe_loss
+from fedmix.launch.ray_cluster import (
+    CLIENT_SCHEME,
+    connected,
+    demand_for,
+    describe_loss,
+    warn_of_unusable_gpu,
+)
 from fedmix_client.plan import WorkerPlan
 from fedmix_common.errors import FedmixError, InputError, WorkerError
 from fedmix_common.storage import write_atomically
@@ -37,6 +43,7 @@ def ray_workers(
         import ray
 
         demand = demand_for(worker.device, worker.threads or 1, nodes)
+        warn_of_unusable_gpu(demand)
         count = count or min(server.experiment.clients_per_round, demand.room)
         tasks: list[Any] = []
 

@@ -1,6 +1,7 @@
 """Runs the cells that are not settled, several at a time."""
 
 import logging
+import math
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -47,13 +48,15 @@ def try_inputs(cells: list[Cell], out: Path, *, elsewhere: bool = False) -> None
             pass  # a damaged folder fails its own cell, and no other
 
 
-def run_cells(cells: list[Cell], out: Path, runner: Runner, jobs: int | None = None) -> None:
+def run_cells(
+    cells: list[Cell], out: Path, runner: Runner, jobs: int | None = None, stop_at: float = math.inf
+) -> None:
     waiting, ended = deque(cells), 0
     running: dict[int, tuple[Cell, Job]] = {}
     slots = min(jobs or runner.slots(), len(cells))
     log.info("Running %d cells, %d at a time, in %s.", len(cells), slots, out)
     try:
-        while waiting or running:
+        while (waiting or running) and time.monotonic() < stop_at:
             for slot in range(slots):
                 if slot in running and running[slot][1].has_ended():
                     cell, job = running.pop(slot)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import subprocess
 import tarfile
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -51,7 +52,8 @@ def test_each_container_gets_at_most_one_gpu(wanted, host, expected):
     assert pinned(specs) == expected
     assert len({spec["name"] for spec in specs}) == len(specs)
     for spec, gpus in zip(specs, expected, strict=True):
-        assert f"--device={'cuda' if gpus else 'cpu'}" in spec["command"]
+        on_gpu = "auto" if wanted.gpus == "auto" else "cuda"
+        assert f"--device={on_gpu if gpus else 'cpu'}" in spec["command"]
 
 
 @pytest.mark.parametrize(
@@ -160,6 +162,31 @@ def test_up_leaves_no_worker_if_one_cannot_start(remote_gpu_engine, invite):
 
     first.remove.assert_called_once_with(force=True)
     second.remove.assert_called_once_with(force=True)
+
+
+@pytest.mark.parametrize(
+    ("about", "remedy"),
+    [
+        ({"OperatingSystem": "Docker Desktop"}, "--advertise host.docker.internal"),
+        ({"SecurityOptions": ["name=rootless"]}, "--advertise THIS"),
+    ],
+)
+def test_an_engine_with_a_loopback_of_its_own_is_refused(remote_gpu_engine, invite, about, remedy):
+    engine, container = remote_gpu_engine, remote_gpu_engine.containers.create.return_value
+    engine.api.base_url = "http+docker://localhost"
+    engine.info.return_value |= about
+    local = plan("none", 1, invite=invite, server="127.0.0.1:8470")
+
+    def with_host_networking():
+        command = engine.containers.create.call_args.kwargs["entrypoint"]
+        return {"StatusCode": subprocess.run(command).returncode}
+
+    container.wait.return_value = {"StatusCode": 1}
+    with pytest.raises(InputError, match=remedy):
+        up(engine, local)
+    assert len(up(engine, plan("none", 1, invite=invite))) == 1
+    container.wait.side_effect = with_host_networking
+    assert len(up(engine, local)) == 1
 
 
 def test_a_missing_engine_gets_advice(monkeypatch, tmp_path):

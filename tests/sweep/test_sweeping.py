@@ -114,16 +114,17 @@ def test_each_gpu_has_one_run_at_a_time(write, tmp_path, monkeypatch):
             busy.remove(self.gpu)
 
     monkeypatch.setattr(local, "RunProcess", FakeRun)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     cells = load_sweep(write('methods = ["fedavg"]\nseeds = [0, 1, 2, 3, 4]')).cells
-    run_cells(cells, tmp_path, local.LocalRunner("auto", workers=1, gpus=2))
+    run_cells(cells, tmp_path, local.LocalRunner(["5", "7"], workers=1))
     assert (used, busy) == (["5", "7", "7", "7", "5"], set())
 
 
 def test_ray_is_asked_for_gpus_where_it_has_any():
     nodes = [{"CPU": 3.0}, {"CPU": 5.0, "GPU": 2.0}]
-    assert demand_for("auto", 2, nodes) == Demand(gpus=1, cpus=0, room=2)
-    assert demand_for("cpu", 2, nodes) == Demand(gpus=0, cpus=2, room=3)
+    assert demand_for("auto", 2, nodes) == Demand(gpus=1, cpus=0, room=2, device="auto")
+    assert demand_for("cuda", 2, nodes).device == "cuda"
+    assert demand_for("auto", 2, nodes[:1]).device == "cpu"
+    assert demand_for("cpu", 2, nodes) == Demand(gpus=0, cpus=2, room=3, device="cpu")
     for device, cores, message in [
         ("cuda", 1, "has no GPU"),
         ("cuda:1", 1, "takes auto, cpu or cuda"),
