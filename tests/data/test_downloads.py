@@ -8,6 +8,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import constants
 
 from fedmix_common.errors import InputError, UnreachableError
 from support.public_sets import contents, expected, images, load, prose, write_parquet
@@ -88,6 +89,14 @@ def test_one_bad_transfer_is_repeated(hub, fault):
     hub.faults = [fault]
     assert_loads()
     assert len(hub.downloads) == 3
+
+
+def test_a_cut_transfer_continues_where_it_stopped(hub, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 100)
+    rests = []
+    hub.faults = [lambda body: body[:500], lambda body: rests.append(body) or body]
+    assert_loads()
+    assert rests == [hub.files[hub.downloads[0]][500:]]
 
 
 def test_a_file_that_stays_corrupt_is_refused_and_not_kept(hub, tmp_path):

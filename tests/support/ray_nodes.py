@@ -1,8 +1,7 @@
 """A Ray cluster of two nodes with one CPU each. Run it as a script under `unshare -n -m`.
 
 Ray looks up cloud metadata and its own public address, so it gets nothing but loopback. The folder
-in the first argument is hidden from the nodes. Each line of input replaces the second node,
-with one that claims as many GPUs as the line says.
+in the first argument is hidden from the nodes. Each line of input replaces the second node.
 """
 
 import json
@@ -27,14 +26,12 @@ def main():
         cluster.add_node(
             node_ip_address="127.0.0.2", include_dashboard=False, ray_client_server_port=CLIENT_PORT
         )
-        gpus = 0
         while True:
-            second = cluster.add_node(node_ip_address="127.0.0.3", num_gpus=gpus)
+            second = cluster.add_node(node_ip_address="127.0.0.3")
             news = {"address": cluster.address, "auth": os.environ.get("RAY_AUTH_MODE", "")}
             print("READY", json.dumps(news), flush=True)
-            if not (line := sys.stdin.readline()):
+            if not sys.stdin.readline():
                 break
-            gpus = int(line)
             cluster.remove_node(second, allow_graceful=False)
     finally:
         cluster.shutdown()

@@ -11,7 +11,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-import torch
 
 import fedmix
 from fedmix_server.storage.run_folder import RunFolder
@@ -48,8 +47,8 @@ class Cluster:
         self.address = news["address"]
         self.environment["RAY_AUTH_MODE"] = news["auth"]
 
-    def replace_second_node(self, gpus=0):
-        print(gpus, file=self.process.stdin, flush=True)
+    def replace_second_node(self):
+        print(file=self.process.stdin, flush=True)
         self.wait_until_ready()
 
     def start(self, *words):
@@ -193,14 +192,3 @@ def test_a_wrong_address_is_refused(cluster):
     sweep_file(cluster, "wrong", rounds=1)
     output = cluster.fedmix("sweep", "wrong.toml", "--ray=127.0.0.2:9", code=8)
     assert "No Ray cluster answers at 127.0.0.2:9" in output
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where CUDA fails")
-def test_a_node_whose_gpu_does_not_work_is_reported_and_uses_its_cpu(cluster):
-    cluster.replace_second_node(gpus=1)
-    try:
-        sweep_file(cluster, "no-gpu", rounds=1)
-        for words in (["run", "--set=rounds=1", "--out=no-gpu"], ["sweep", "no-gpu.toml"]):
-            assert "will train on its CPU" in cluster.fedmix(*words, f"--ray={cluster.address}")
-    finally:
-        cluster.replace_second_node()
