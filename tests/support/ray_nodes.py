@@ -1,7 +1,8 @@
 """A Ray cluster of two nodes with one CPU each. Run it as a script under `unshare -n -m`.
 
 Ray looks up cloud metadata and its own public address, so it gets nothing but loopback. The folder
-in the first argument is hidden from the nodes. Each line of input replaces the second node.
+in the first argument is hidden from the nodes. Each line of input replaces the second node, which
+claims as many GPUs as the second argument says.
 """
 
 import json
@@ -27,7 +28,7 @@ def main():
             node_ip_address="127.0.0.2", include_dashboard=False, ray_client_server_port=CLIENT_PORT
         )
         while True:
-            second = cluster.add_node(node_ip_address="127.0.0.3")
+            second = cluster.add_node(node_ip_address="127.0.0.3", num_gpus=int(sys.argv[2]))
             news = {"address": cluster.address, "auth": os.environ.get("RAY_AUTH_MODE", "")}
             print("READY", json.dumps(news), flush=True)
             if not sys.stdin.readline():

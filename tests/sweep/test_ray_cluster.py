@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+import torch
 
 import fedmix
 from fedmix_server.storage.run_folder import RunFolder
@@ -22,7 +24,7 @@ SMALL = {"clients_per_round": 4, "train.epochs": 1}
 
 
 class Cluster:
-    def __init__(self, home):
+    def __init__(self, home, gpus):
         self.local = home / "local"  # the nodes cannot see it
         self.local.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
@@ -33,8 +35,9 @@ class Cluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes loopback as its own address
         }
+        nodes = [sys.executable, "-P", ray_nodes.__file__, self.local, str(gpus)]
         self.process = subprocess.Popen(
-            ["unshare", "-n", "-m", sys.executable, "-P", ray_nodes.__file__, self.local],
+            ["unshare", "-n", "-m", *nodes],
             env=self.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -69,17 +72,23 @@ class Cluster:
         return output
 
 
-@pytest.fixture(scope="module")
-def cluster():
+@contextmanager
+def started_cluster(gpus):
     if not find_spec("ray"):
         pytest.skip("needs the ray extra")
     with TemporaryDirectory() as home:  # a short path, since Ray's sockets are in it
-        cluster = Cluster(Path(home))
+        cluster = Cluster(Path(home), gpus)
         try:
             cluster.wait_until_ready()
             yield cluster
         finally:
             cluster.process.communicate()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with started_cluster(gpus=0) as cluster:
+        yield cluster
 
 
 def sweep_file(cluster, name, rounds):
@@ -192,3 +201,11 @@ def test_a_wrong_address_is_refused(cluster):
     sweep_file(cluster, "wrong", rounds=1)
     output = cluster.fedmix("sweep", "wrong.toml", "--ray=127.0.0.2:9", code=8)
     assert "No Ray cluster answers at 127.0.0.2:9" in output
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where CUDA fails")
+def test_a_node_whose_gpu_does_not_work_is_reported_and_uses_its_cpu():
+    with started_cluster(gpus=1) as cluster:
+        sweep_file(cluster, "no-gpu", rounds=1)
+        for words in (["run", "--set=rounds=1", "--out=no-gpu"], ["sweep", "no-gpu.toml"]):
+            assert "will train on its CPU" in cluster.fedmix(*words, f"--ray={cluster.address}")
