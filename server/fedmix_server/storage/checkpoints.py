@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
+import safetensors.numpy
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from fedmix_common.storage import write_atomically
@@ -33,7 +35,7 @@ class Checkpoints:
         tensors = {
             f"{group}/{name}": tensor for group in groups for name, tensor in groups[group].items()
         }
-        content = safetensors.torch.save(tensors)
+        content = _serialised(tensors)
         name = f"round-{state.round:06}-{zlib.crc32(content):08x}.safetensors"
         write_atomically(self._folder / name, content)
 
@@ -57,6 +59,15 @@ class Checkpoints:
     def _files(self) -> list[tuple[int, int, Path]]:
         matches = ((_NAME.fullmatch(path.name), path) for path in self._folder.glob("round-*"))
         return [(int(match[1]), int(match[2], 16), path) for match, path in matches if match]
+
+
+def _serialised(tensors: dict[str, Tensor]) -> bytes:
+    """safetensors' writer for torch leaves a cycle of ctypes pointers behind for each tensor."""
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    if any(tensor.dtype == torch.bfloat16 for tensor in tensors.values()):  # numpy has none
+        return safetensors.torch.save(tensors)
+    arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+    return safetensors.numpy.save(arrays)
 
 
 def _state(round_number: int, tensors: dict[str, Tensor]) -> GlobalState:
