@@ -1,6 +1,10 @@
 """Who may talk to a coordinator."""
 
+import datetime
+import socket
 import stat
+from dataclasses import replace
+from unittest import mock
 
 import grpc
 import pytest
@@ -28,6 +32,18 @@ def altered(lab, server, **changes):
     path = lab.root / "altered.json"
     server.invite.model_copy(update={"address": local(server), **changes}).write(path)
     return path
+
+
+def identity_made(days_from_now):
+    then = datetime.datetime.now(datetime.UTC) + datetime.timedelta(days=days_from_now)
+    with mock.patch("fedmix_server.trust.certificates.datetime", wraps=datetime) as clock:
+        clock.datetime.now = lambda _zone: then
+        return make_identity()
+
+
+def write_identity(folder, identity):
+    for name in ("ca", "certificate", "key"):
+        (folder / f"{name}.pem").write_text(getattr(identity, name))
 
 
 def test_a_run_over_tls_needs_no_set_up(lab, caplog):
@@ -61,12 +77,49 @@ def test_no_call_works_without_a_token(lab):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"token": "wrong"}, "does not accept this invite"), ({"ca": make_identity().ca}, "CA")],
+    [
+        ({"token": "wrong"}, "does not accept this invite"),
+        ({"ca": make_identity().ca}, "CA"),
+        ({"certificate_name": "other.invalid"}, "for another name"),
+    ],
 )
 def test_a_wrong_token_or_another_ca_is_refused(lab, changes, message):
     server = lab.serve(small(), **TLS)
     with pytest.raises(RefusedError, match=message):
         server.worker(invite=altered(lab, server, **changes), patience=5).result()
+
+
+@pytest.mark.parametrize(("days", "message"), [(-4000, "has expired"), (30, "not yet valid")])
+def test_a_worker_tells_a_certificates_dates_from_a_foreign_ca(lab, days, message):
+    server = lab.serve(small(), identity=identity_made(days), **TLS)
+    with pytest.raises(RefusedError, match=f"{message}, or this machine's clock"):
+        server.worker(server=local(server), patience=5).result()
+
+
+def test_a_worker_says_when_the_server_speaks_no_tls(lab):
+    server = lab.serve(small())
+    with pytest.raises(RefusedError, match="does not speak TLS"):
+        server.worker(invite=altered(lab, server, tls=True), patience=5).result()
+
+
+@pytest.mark.parametrize("part", ["certificate", "ca"])
+@pytest.mark.parametrize(("days", "message"), [(-4000, "expired on"), (30, "is not valid until")])
+def test_own_certificates_must_be_valid_today(tmp_path, part, days, message):
+    untimely = identity_made(days)
+    own = replace(make_identity(), ca=untimely.ca) if part == "ca" else untimely
+    write_identity(tmp_path, own)
+    with pytest.raises(InputError, match=f"{part}.pem {message}"):
+        read_identity(tmp_path)
+
+
+def test_a_wildcard_is_said_to_open_ipv6_too_as_it_does(lab, caplog):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    port = Address.parse(local(lab.serve(small(), listen=Address("0.0.0.0", 0)))).port
+    socket.create_connection(("::1", port)).close()
+    assert f"Port {port} is open on every interface, over IPv4 and IPv6" in caplog.text
 
 
 def test_plaintext_is_refused(lab):
@@ -126,8 +179,7 @@ def test_a_name_cannot_be_a_path_or_markup(lab, name):
 
 def test_users_may_bring_their_own_certificates(lab):
     own = make_identity()
-    for name in ("ca", "certificate", "key"):
-        (lab.root / f"{name}.pem").write_text(getattr(own, name))
+    write_identity(lab.root, own)
     server = lab.serve(small(), identity=read_identity(lab.root), **TLS)
     server.worker(server=local(server)).result()
     assert server.invite.ca == own.ca

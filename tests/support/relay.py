@@ -19,11 +19,16 @@ class Relay:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._open = []
         self._muted = set()
+        self._frozen = set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def mute(self):
         """Swallow the bytes of the present connections. New ones work."""
         self._muted |= set(self._open)
+
+    def freeze(self):
+        """Stop reading the present connections, as a frozen peer does, so that sockets fill up."""
+        self._frozen |= set(self._open)
 
     def cut(self):
         ends, self._open = self._open, []
@@ -31,10 +36,14 @@ class Relay:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
-    def close(self):
+    def refuse(self):
+        """Take no new connections."""
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+
+    def close(self):
+        self.refuse()
         self.cut()
 
     def _accept(self):
@@ -54,6 +63,8 @@ class Relay:
         carried = 0
         with suppress(OSError):
             while data := source.recv(2**12 if self.bytes_a_second else 2**16):
+                while source in self._frozen and source in self._open:
+                    time.sleep(0.1)
                 carried += len(data)
                 if self._cut_after and carried > self._cut_after:
                     break

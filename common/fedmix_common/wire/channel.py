@@ -1,5 +1,7 @@
 """The one place where gRPC connections are configured, and their failures read."""
 
+import os
+
 import grpc
 
 from fedmix_common import limits
@@ -7,6 +9,9 @@ from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.wire.address import Address
 from fedmix_common.wire.errors import printable
 from fedmix_common.wire.invite import Invite
+
+# gRPC's own resolver misses names that the system knows, such as a VPN's. It reads this once.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 # gRPC pings a peer from which no byte has come for a while, and gives up if the answer is late. On
 # a slow link a ping waits behind a whole model, so each side sends pulses, and a live peer is not
@@ -47,6 +52,25 @@ _CLIENT_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),  # a new channel dials at once, with no back-off
 )
 
+_CHECK_INVITE = "Check the address, or ask for a new invite."
+# By the TLS library's words. The first that matches counts.
+_TLS_FAULTS = {
+    "certificate has expired": (
+        "shows a certificate that has expired, or this machine's clock is ahead",
+        "Check the date here, or ask the coordinator's owner to renew it.",
+    ),
+    "certificate is not yet valid": (
+        "shows a certificate that is not yet valid, or this machine's clock is behind",
+        "Check the date here and at the coordinator.",
+    ),
+    "WRONG_VERSION_NUMBER": ("does not speak TLS", _CHECK_INVITE),
+    "Hostname Verification": (
+        "shows a certificate for another name than this invite's",
+        _CHECK_INVITE,
+    ),
+    "SSL_ERROR_SSL": ("did not show a certificate from this invite's CA", _CHECK_INVITE),
+}
+
 
 def open_channel(invite: Invite, address: Address) -> grpc.aio.Channel:
     address.check_dialable()
@@ -72,13 +96,15 @@ def reason_to_retry(error: grpc.aio.AioRpcError, address: Address) -> str:
             f"The coordinator at {address} does not accept this invite: it is wrong or has been "
             "revoked. Ask for a new one."
         ) from None
-    if "SSL_ERROR_SSL" in details or "Hostname Verification" in details:
-        raise RefusedError(
-            f"The server at {address} did not show a certificate from this invite's CA, so "
-            "nothing was sent. Check the address, or ask for a new invite."
-        ) from None
+    for words, (fault, remedy) in _TLS_FAULTS.items():
+        if words in details:
+            raise RefusedError(
+                f"The server at {address} {fault}, so nothing was sent. {remedy}"
+            ) from None
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         raise InputError(
             f"The server at {address} does not speak this version of fedmix."
         ) from None
+    if error.code() == grpc.StatusCode.INTERNAL:  # all that gRPC says of a write that failed
+        return "the connection broke"
     return details.rpartition(": ")[2] or error.code().name

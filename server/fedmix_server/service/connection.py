@@ -20,6 +20,10 @@ log = logging.getLogger("fedmix")
 _CHUNK_SECONDS = 300.0
 
 
+class _StreamEnded(Exception):
+    """A link that breaks in an upload is a worker that left, not one that failed."""
+
+
 class Connection:
     def __init__(
         self,
@@ -49,6 +53,8 @@ class Connection:
                 continue
             try:
                 await self._handle(message)
+            except _StreamEnded:
+                return
             except FedmixError as error:
                 log.warning("%s is turned away: %s", member.name, error)
                 self._population.on_setup_failure(member, error)
@@ -95,8 +101,9 @@ class Connection:
                 message = await self._read()
         except TimeoutError:
             raise MalformedError(f"the stream stalled for {_CHUNK_SECONDS:g} s") from None
-        chunk = bare_chunk(message) if message else b""
-        if not chunk:
+        if message is None:
+            raise _StreamEnded
+        if not (chunk := bare_chunk(message)):
             self._unread = message
         return chunk
 

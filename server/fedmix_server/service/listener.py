@@ -1,6 +1,6 @@
 """Opens the port and writes the invites that lead to it."""
 
-import resource
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -18,6 +18,8 @@ from fedmix_server.service.auth import RequireToken
 from fedmix_server.service.servicer import Servicer
 from fedmix_server.trust.certificates import Identity
 from fedmix_server.trust.secrets import Secrets
+
+log = logging.getLogger("fedmix")
 
 
 def choose_addresses(listen: str | None, advertise: str | None) -> tuple[Address, Address | None]:
@@ -52,6 +54,12 @@ async def listening(
     # An advertised name may be a tunnel or a proxy that leads off this machine.
     tls = not listen.is_loopback or bool(advertise and not advertise.is_loopback)
     port = _bind(server, listen, identity if tls else None)
+    if listen.is_wildcard:  # gRPC takes 0.0.0.0 to mean both, and a firewall may cover only one
+        log.info(
+            "Port %d is open on every interface, over IPv4 and IPv6. To narrow that, give "
+            "--listen one of this machine's addresses.",
+            port,
+        )
     local = Address("127.0.0.1" if listen.is_wildcard else listen.host, port)
     advertised = advertise or Address(
         socket.gethostname() if listen.is_wildcard else listen.host, 0
@@ -81,6 +89,8 @@ def _bind(server: grpc.aio.Server, address: Address, identity: Identity | None) 
 
 
 def _allow_many_sockets() -> None:
+    import resource  # here, so that Windows gets as far as being pointed to WSL
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * limits.WORKERS + 256
     if soft < wanted:

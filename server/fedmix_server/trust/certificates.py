@@ -37,7 +37,7 @@ def read_identity(folder: Path) -> Identity:
     """The user's own `ca.pem`, `certificate.pem` and `key.pem`."""
     try:
         ca, chain, key = ((folder / f"{n}.pem").read_text() for n in ("ca", "certificate", "key"))
-        x509.load_pem_x509_certificates(ca.encode())
+        authorities = x509.load_pem_x509_certificates(ca.encode())
         certificate = x509.load_pem_x509_certificate(chain.encode())
         public_key = serialization.load_pem_private_key(key.encode(), None).public_key()
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
@@ -52,7 +52,25 @@ def read_identity(folder: Path) -> Identity:
         ) from None
     if public_key != certificate.public_key():
         raise InputError(f"key.pem in {folder} does not belong to certificate.pem.")
+    _check_dates([certificate], folder / "certificate.pem")
+    _check_dates(authorities, folder / "ca.pem")
     return Identity(ca, chain, key, name.replace("*", "fedmix"))
+
+
+def _check_dates(choices: list[x509.Certificate], path: Path) -> None:
+    """One must be valid now. A bundle of CAs may also hold retired ones."""
+    now = datetime.datetime.now(datetime.UTC)
+    if any(each.not_valid_before_utc <= now <= each.not_valid_after_utc for each in choices):
+        return
+    start, end = choices[0].not_valid_before_utc, choices[0].not_valid_after_utc
+    fault = (
+        f"expired on {end:%Y-%m-%d %H:%M}"
+        if end < now
+        else f"is not valid until {start:%Y-%m-%d %H:%M}"
+    )
+    raise InputError(
+        f"{path} {fault} UTC, so every worker would refuse it. Renew it, or check the date here."
+    )
 
 
 def _issue(
