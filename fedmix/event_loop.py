@@ -8,7 +8,8 @@ import functools
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -55,13 +56,18 @@ class Errands:
 
     def run_until_closed(self) -> None:
         try:
-            while errand := self._queue.get():
+            while errand := self._next():
                 errand()
         finally:
             self._abandoned.set_result(None)
 
     def close(self) -> None:
         self._queue.put(None)
+
+    def _next(self) -> Callable[[], None] | None:
+        while True:
+            with suppress(Empty):  # on Windows, Ctrl-C cannot break a wait that has no end
+                return self._queue.get(timeout=0.5)
 
 
 def run_to_end(coroutine: Coroutine[Any, Any, T], errands: Errands | None = None) -> T:

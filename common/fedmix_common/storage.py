@@ -1,5 +1,6 @@
 """Where files live, and how to write one so that a crash leaves the old or the new."""
 
+import errno
 import os
 import threading
 from pathlib import Path
@@ -34,8 +35,12 @@ def write_atomically(path: Path, content: bytes | str, *, secret: bool = False) 
 
 
 def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EINVAL):  # Windows, and some shared drives
+            raise

@@ -17,8 +17,12 @@ from fedmix.cli import (
     sweep_command,
     trust_commands,
 )
+from fedmix.cli.hints import HintingCommand
 from fedmix_common.allocator import keep_freed_memory
 from fedmix_common.errors import FedmixError
+from fedmix_common.systems import require_unix
+
+_ON_ANY_SYSTEM = ("client", "inspect", "evaluate", "predict")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -36,7 +40,7 @@ for command in (
     data_commands.evaluate,
     data_commands.predict,
 ):
-    app.command()(command)
+    app.command(cls=HintingCommand)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,6 +53,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_print_version)
@@ -57,6 +62,8 @@ def _options(
     """Federated learning over gRPC, with FedMix for skewed clients."""
     if debug:
         os.environ["FEDMIX_DEBUG"] = "1"  # workers that we start inherit it
+    if context.invoked_subcommand not in _ON_ANY_SYSTEM:
+        require_unix(f"`fedmix {context.invoked_subcommand}`")
 
 
 def main() -> None:

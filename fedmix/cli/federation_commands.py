@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from fedmix.cli import options
-from fedmix.cli.console import progress_view, show_log
+from fedmix.cli.console import outlive_terminal, progress_view, show_log
 from fedmix.cli.result import print_result
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.site.policy import SitePolicy
@@ -32,6 +32,7 @@ def run(
 ) -> None:
     """Run a coordinator and its workers on this machine."""
     resolved = options.experiment_from(experiment, settings)
+    outlive_terminal()
     show_log()
     with progress_view(resolved.rounds) as callbacks:
         from fedmix import planning, running
@@ -57,7 +58,7 @@ def server(
         str | None,
         Option(
             metavar="HOST:PORT",
-            help="Where to listen.",
+            help="Where to listen. 0.0.0.0 opens IPv6 as well.",
             show_default="127.0.0.1:8470, or every interface with --advertise",
         ),
     ] = None,
@@ -76,6 +77,7 @@ def server(
 ) -> None:
     """Coordinate a run for workers that join with its invite."""
     resolved = options.experiment_from(experiment, settings)
+    outlive_terminal()
     show_log()
     with progress_view(resolved.rounds) as callbacks:
         from fedmix import hosting, planning
@@ -121,6 +123,7 @@ def client(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread a core
     from fedmix.joining import run_worker
 
+    outlive_terminal()
     show_log(logging.ERROR if supervised else logging.INFO)  # the coordinator reports for it
     if supervised:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()

@@ -1,12 +1,16 @@
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from fedmix_common.errors import FedmixError
+from fedmix.cli import app
+from fedmix.launch.command import client_options
+from fedmix_client.plan import WorkerPlan
+from fedmix_common.errors import FedmixError, InputError
 from fedmix_server.progress.status_file import read_status
 from support.federation import eventually, small
 from support.processes import SMALL_RUN, children_of, command, fedmix, is_alive
@@ -31,7 +35,8 @@ def test_the_demo_learns_and_leaves_its_run_folder(tmp_path):
     ("words", "message"),
     [
         (["run", "--set", "round=1"], "Did you mean rounds"),
-        (["client", "--invite", "absent.json"], "Cannot read the invite"),
+        (["run", "--rounds", "5"], "Did you mean --set rounds=5?"),
+        (["client", "--invite", "absent.json", "--await-extension"], "Cannot read the invite"),
         (["client", "--invite", "absent.json", "--epsilon", "1"], "options are a site's"),
         (["status", "."], "not a run folder"),
         (["invite", ".", "north"], "Start `fedmix server` first"),
@@ -41,6 +46,51 @@ def test_a_mistake_gets_one_message_and_starts_nothing(tmp_path, words, message)
     done = fedmix(*words, cwd=tmp_path)
     assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        ("server --clients-per-round=3", "--set clients_per_round=3"),
+        ("run demo --lr 0.1", "--set train.lr=0.1 or --set aggregate.lr=0.1"),
+        ("run --train.epochs 2", "--set train.epochs=2"),
+        ("run --method fedavg", "--set method.name=fedavg"),
+        ("run --data a.csv", "--set data.path=a.csv"),
+        ("inspect --seed --out x", "--set seed=VALUE"),
+    ],
+)
+def test_an_option_that_names_a_key_gets_the_set_that_was_meant(words, hint):
+    with pytest.raises(InputError) as raised:
+        app(words.split())
+    assert str(raised.value).endswith(f"Did you mean {hint}?")
+
+
+def test_containers_are_told_to_await_an_extension(tmp_path):
+    assert "--await-extension" in client_options(WorkerPlan(tmp_path, await_extension=True))
+    assert "--await-extension" not in client_options(WorkerPlan(tmp_path))
+
+
+@pytest.mark.parametrize("open_ends", [os.pipe, pty.openpty])
+def test_a_coordinator_and_a_worker_outlive_their_terminal(tmp_path, open_ends):
+    ours, theirs = open_ends()
+    streams = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    places = ["--out", tmp_path / "run", "--secrets", tmp_path / "keys", "--listen=127.0.0.1:0"]
+    processes = [subprocess.Popen(command("server", *SMALL_RUN, *places), **streams)]
+    try:
+        eventually((invite := tmp_path / "keys/invite.json").exists)
+        processes.append(subprocess.Popen(command("client", "--invite", invite), **streams))
+        os.close(theirs)
+        shown = b""
+        while b"Joined as" not in shown:
+            shown += os.read(ours, 2**16)
+        os.close(ours)
+        for process in processes:
+            process.send_signal(signal.SIGHUP)
+        assert [process.wait(120) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    assert read_status(tmp_path / "run").state == "finished"
 
 
 def test_exit_codes_are_distinct_and_documented(pytestconfig):

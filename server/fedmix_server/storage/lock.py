@@ -1,6 +1,5 @@
 """Keeps a folder to one coordinator. The lock ends with its process, even after a kill."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedmix_common.errors import ConflictError, StorageError
+from fedmix_common.systems import require_unix
 
 _FILE = ".lock"
 _PATIENCE = 0.2  # seconds, since `is_held` takes the lock for an instant
@@ -15,6 +15,7 @@ _PATIENCE = 0.2  # seconds, since `is_held` takes the lock for an instant
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
+    require_unix("A coordinator")
     lock = FileLock(folder / _FILE, timeout=_PATIENCE, thread_local=False)
     try:
         lock.acquire()
@@ -30,6 +31,8 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 def is_held(folder: Path) -> bool:
     """Unlike filelock, this writes nothing, so it works on a folder that may only be read."""
+    import fcntl  # here, so that Windows can open a run folder for its model
+
     try:
         with (folder / _FILE).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
