@@ -43,9 +43,11 @@ def sweep(
     plan = load_sweep(file, parse_settings(settings or ()))
     folder = out or Path("runs") / file.stem
     show_log()
+    from fedmix.sweep.outcome import with_stored_defaults
     from fedmix.sweep.sweeping import run_sweep
     from fedmix.sweep.table import Table
 
+    plan = with_stored_defaults(plan, folder)
     if table_only:
         table = Table(plan, folder)
     else:

@@ -1,13 +1,15 @@
 """What a cell's run folder says about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 from fedmix.sweep.process import FAILURE_FILE
-from fedmix.sweep.spec import Cell
+from fedmix.sweep.spec import Cell, Sweep
 from fedmix_common.errors import StorageError
+from fedmix_common.experiment.format_1 import with_format_1_defaults
+from fedmix_server.storage.header import as_stored
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
@@ -38,6 +40,19 @@ class Outcome:
             if metrics.accuracy is not None and metrics.accuracy >= target:
                 return metrics.round, seconds
         return None
+
+
+def with_stored_defaults(sweep: Sweep, out: Path) -> Sweep:
+    """Cells that are yet to run get the defaults of those that have, so that rows compare."""
+    if all(as_stored(cell.experiment, out / cell.name) is cell.experiment for cell in sweep.cells):
+        return sweep
+
+    def former(cell: Cell) -> Cell:
+        return Cell(cell.name, with_format_1_defaults(cell.experiment))
+
+    return replace(
+        sweep, rows=[replace(row, cells=[*map(former, row.cells)]) for row in sweep.rows]
+    )
 
 
 def read_outcome(out: Path, cell: Cell) -> Outcome:

@@ -61,7 +61,7 @@ def test_defaults_follow_the_keys_that_they_depend_on():
     assert load_experiment(loaded("method.name=fedprox"), {"method.name": "fedavg"}).method.mu == 0
     assert loaded("partition.clients=5").clients_per_round == 5
     sites = loaded("data.source=sites", "partition.clients=15")
-    assert (sites.clients_per_round, sites.sites.quorum) == (15, 8)
+    assert (sites.clients_per_round, sites.sites.quorum) == (15, 15)
     assert loaded("data.source=files", "data.group=ward").partition.kind == "natural"
     tuned = loaded("recipe=tuned", "aggregate.momentum=0")
     assert (tuned.train.weight_decay, tuned.aggregate.momentum) == (0.001, 0)
@@ -88,6 +88,25 @@ def test_the_recipe_keeps_one_mean_a_client(assignment):
     for experiment in loaded(assignment), load_experiment(loaded(), parse_settings([assignment])):
         means = experiment.means
         assert (means.rehearse, means.group_size, means.grouping) == (0, "all", "random")
+
+
+@pytest.mark.parametrize("preset", preset_names())
+@pytest.mark.parametrize(
+    "more", [[], ["recipe=tuned"], ["data.source=sites"], ["aggregate.optimiser=adam"]]
+)
+def test_setting_a_key_to_its_value_changes_nothing(preset, more):
+    experiment = loaded(*more, source=preset)
+    for key, value in experiment.resolved().items():
+        assert load_experiment(experiment, {key: value}).resolved() == experiment.resolved(), key
+
+
+@pytest.mark.parametrize("source", ["files", "sites"])
+def test_own_data_has_the_same_defaults_with_and_without_a_file(source, tmp_path):
+    (tmp_path / "mine.toml").write_text(f'data.source = "{source}"')
+    with_file = load_experiment(tmp_path / "mine.toml").resolved()
+    assert loaded(f"data.source={source}").resolved() == with_file
+    assert load_experiment(loaded(), {"data.source": source}).resolved() == with_file
+    assert loaded(f"data.source={source}", "train.lr=0.05").train.lr == 0.05
 
 
 def test_text_values_stay_text():

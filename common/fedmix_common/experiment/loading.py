@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from fedmix_common.errors import InputError
-from fedmix_common.experiment.schema import KEYS, TABLES, Experiment
+from fedmix_common.experiment.schema import KEYS, TABLES, Experiment, Origin
 from fedmix_common.experiment.section import Only
 
 _PRESETS = Path(__file__).parent / "presets"
@@ -24,15 +24,21 @@ def load_experiment(
     source: Experiment | str | Path = "demo", settings: Mapping[str, Any] | None = None
 ) -> Experiment:
     """Load a preset or a TOML file, then apply `settings`, whose keys are dotted names."""
-    inherited = source.given() if isinstance(source, Experiment) else _read(source)
+    if isinstance(source, Experiment):
+        inherited, origin = source.given(), source._origin
+    else:
+        inherited = _read(source)
+        origin = Origin(str(source), frozenset(inherited)) if source in preset_names() else Origin()
+    settings = anchor_paths(flatten(settings or {}), Path.cwd())
     inherited = anchor_paths(inherited, Path.cwd())
-    merged = inherited | anchor_paths(flatten(settings or {}), Path.cwd())
-    outdated = {
-        key
-        for key in inherited.keys() - flatten(settings or {}).keys()
-        if _applies(key, inherited) and not _applies(key, merged)
-    }
-    return from_keys({key: value for key, value in merged.items() if key not in outdated})
+    merged = inherited | settings
+    outdated = {key for key in inherited if _applies(key, inherited) and not _applies(key, merged)}
+    if origin.preset == "demo" and merged.get("data.source") in ("files", "sites"):
+        outdated |= origin.keys  # they suit the digits, and come with any command without a file
+    kept = {key: value for key, value in inherited.items() if key not in outdated}
+    experiment = from_keys(kept | settings)
+    experiment._origin = Origin(origin.preset, origin.keys.difference(outdated, settings))
+    return experiment
 
 
 def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ class Aggregate(Section):
     trim: Annotated[float, Only("aggregate.rule", "trimmed")] = Field(0.1, gt=0, lt=0.5)
     """The share of updates dropped at each end, rounded up."""
     clip: float | None = Field(None, gt=0)
-    """Scale each update down to at most this L2 norm."""
+    """Scale each update's parameters, and separately its buffers, down to at most this L2 norm."""
     compress: Literal["bf16", "int8"] | None = None
     """For slow links: send each update's change in half or a quarter of the bytes."""
     optimiser: Literal["sgd", "nesterov", "adam", "yogi"] = "sgd"
@@ -32,6 +32,8 @@ class Aggregate(Section):
 
 class Sites(Section):
     quorum: Annotated[int, _SITES] = Field(1, ge=1)
-    """The fewest updates that close a round. The default is a majority of the cohort."""
+    """The fewest sites with which the run goes on. By default it waits for every site."""
     deadline: Annotated[float, _SITES] = Field(600.0, gt=0)
-    """Seconds to wait for the other sites, at the start and in each round."""
+    """Seconds that a quorum waits for the other sites, and that a failing site may keep trying."""
+    same_units: Annotated[list[str] | Literal[True] | None, _SITES] = None
+    """Columns that have the same units at all sites, however far they differ, or `true` for all."""

@@ -1,9 +1,10 @@
 """The whole experiment, its dependent defaults and the rules that span tables."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, PrivateAttr, model_validator
 from pydantic.fields import FieldInfo
 
 from fedmix_common.experiment.data import Data
@@ -20,6 +21,14 @@ _TUNED = {
 }
 _REHEARSAL_WEIGHT = 0.1
 _REHEARSAL_GROUPS = {"means.group_size": 10, "means.grouping": "class"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which keys a preset gave, and not the user. It is no part of an experiment's value."""
+
+    preset: str | None = field(default=None, compare=False)
+    keys: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 class Experiment(Section):
@@ -43,6 +52,7 @@ class Experiment(Section):
     train: Train = Train()
     aggregate: Aggregate = Aggregate()
     sites: Sites = Sites()
+    _origin: Origin = PrivateAttr(Origin())
 
     @property
     def is_sites_run(self) -> bool:
@@ -53,8 +63,15 @@ class Experiment(Section):
         return self.method.name in MEAN_METHODS and self.means.source == "pool"
 
     @property
-    def _least_updates(self) -> int:
+    def needs_every_site(self) -> bool:
+        return self.sites.quorum == self.partition.clients
+
+    @property
+    def least_updates(self) -> int:
         return 1 if self.aggregate.rule == "mean" else 3  # the median of two is their mean
+
+    def is_evaluated(self, round_number: int) -> bool:
+        return round_number % self.evaluate_every == 0 or round_number == self.rounds
 
     def value(self, key: str) -> Any:
         table, _, name = key.rpartition(".")
@@ -98,7 +115,7 @@ class Experiment(Section):
         clients = self.partition.clients
         self._default("clients_per_round", clients if self.is_sites_run else min(10, clients))
         if self.is_sites_run:
-            self._default("sites.quorum", max(self.clients_per_round // 2 + 1, self._least_updates))
+            self._default("sites.quorum", clients)
         if self.data.group:
             self._default("partition.kind", "natural")
         if self.method.name == "fedprox":
@@ -120,19 +137,16 @@ class Experiment(Section):
 
     def _rehearses_unasked(self) -> bool:
         """Means of small groups show more than one mean a client, so users' data must opt in."""
-        method = self.method
         return (
-            self.data.source not in ("files", "sites", "shakespeare")
+            self.data.source not in ("files", "sites")
             and self.shares_means
-            and not self.means.model_fields_set
-            and method.lam > 0
-            and method.layer is None
-            and method.expand != "loss"
+            and self.method.lam > 0
+            and not any(self._obstacles_to_rehearsal())
         )
 
     def _contradictions(self) -> Iterator[str]:
-        for key, field in KEYS.items():
-            if (unmet := self.unmet_condition(key)) and self.value(key) != field.default:
+        for key, about in KEYS.items():
+            if (unmet := self.unmet_condition(key)) and self.value(key) != about.default:
                 yield f"{key} applies only when {unmet}"
         if self.clients_per_round > self.partition.clients:
             yield (
@@ -142,10 +156,10 @@ class Experiment(Section):
         if self.partition.min_records > (self.partition.max_records or float("inf")):
             yield "partition.min_records is more than partition.max_records"
         quorum = self.sites.quorum if self.is_sites_run else self.clients_per_round
-        if min(quorum, self.clients_per_round) < self._least_updates:
+        if min(quorum, self.clients_per_round) < self.least_updates:
             yield f"aggregate.rule = {self.aggregate.rule} needs at least 3 updates in every round"
-        elif quorum > self.clients_per_round:
-            yield f"sites.quorum is more than clients_per_round ({self.clients_per_round})"
+        elif self.is_sites_run and quorum > self.partition.clients:
+            yield f"sites.quorum is more than partition.clients ({self.partition.clients})"
         if self.aggregate.scaffold and (self.aggregate.rule != "mean" or self.aggregate.clip):
             yield "aggregate.scaffold passes on every update, so it would undo a rule or clipping"
         if self.method.name == "fedprox" and not self.method.mu:
@@ -164,7 +178,7 @@ class Experiment(Section):
     def _obstacles_to_rehearsal(self) -> Iterator[str]:
         if self.means.source != "pool":
             yield 'means.rehearse needs means.source = "pool"'
-        elif self.means.group_size == "all":
+        elif self.means.group_size == "all" and self._was_set("means.group_size"):
             yield "means.rehearse needs a pool of many means: set means.group_size, such as to 10"
         if self.method.layer or self.data.source == "shakespeare":
             yield "means.rehearse needs means of inputs, not of hidden states or text"
@@ -188,11 +202,11 @@ def _look_up(tables: dict[str, Any], key: str) -> Any:
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in model.model_fields.items():
-        if isinstance(field.default, Section):
-            yield from _keys(type(field.default), f"{name}.")
+    for name, about in model.model_fields.items():
+        if isinstance(about.default, Section):
+            yield from _keys(type(about.default), f"{name}.")
         else:
-            yield prefix + name, field
+            yield prefix + name, about
 
 
 KEYS = dict(_keys(Experiment))

@@ -9,15 +9,18 @@ from pydantic import BaseModel, Field
 
 from fedmix_common.errors import InputError, StorageError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.format_1 import with_format_1_defaults
 from fedmix_common.experiment.loading import flatten, from_keys, read_toml
+from fedmix_server.storage.metrics import METRICS_FILE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INFO_FILE = "run.json"
 EXPERIMENT_FILE = "experiment.toml"
+_ADJUSTABLE = ("sites.quorum", "sites.deadline", "sites.same_units")
 
 
 class RunHeader(BaseModel):
-    version: int = FORMAT_VERSION  # of the whole folder
+    version: int = FORMAT_VERSION  # of the whole folder, when the run began
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     state: Literal["unfinished", "finished", "diverged", "failed"] = "unfinished"
     error: str | None = None
@@ -41,3 +44,25 @@ def read_header(folder: Path, kind: type[Header]) -> Header:
 
 def read_experiment(folder: Path) -> Experiment:
     return from_keys(flatten(read_toml(folder / EXPERIMENT_FILE)))
+
+
+def as_stored(experiment: Experiment, folder: Path) -> Experiment:
+    """The experiment under the defaults that the run in `folder` began with."""
+    has_trained = (folder / INFO_FILE).exists() and (folder / METRICS_FILE).exists()
+    if has_trained and read_header(folder, RunHeader).version == 1:
+        former = with_format_1_defaults(experiment)
+        if not differences(read_experiment(folder), former):
+            return former
+    return experiment
+
+
+def differences(stored: Experiment, wanted: Experiment) -> list[str]:
+    """Those that keep `wanted` from going on where `stored` stopped."""
+    old, new = stored.resolved(), wanted.resolved()
+    return [
+        f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+        and key not in _ADJUSTABLE
+        and not (key == "rounds" and new[key] > old[key])
+    ]
