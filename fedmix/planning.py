@@ -1,5 +1,7 @@
 """What `run` and `serve` share: from a user's arguments to a coordinator, and its result."""
 
+import hashlib
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,16 +13,20 @@ import torch
 from fedmix.event_loop import Errands, run_to_end
 from fedmix.monitoring.attaching import observed
 from fedmix.report import try_report
+from fedmix.wording import caveats_of
 from fedmix_common.data.benchmark import load_benchmark
+from fedmix_common.data.files.listing import list_files
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment, load_experiment
 from fedmix_common.models import ModelFactory, build_model, resolve_factory
 from fedmix_common.wire.address import Address
 from fedmix_server import serving
 from fedmix_server.progress.status import RunStatus
+from fedmix_server.progress.status_file import read_status
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
+log = logging.getLogger("fedmix")
 ExperimentSource = Experiment | str | Path
 OnRound = Callable[[RoundMetrics], None]
 OnStatus = Callable[[RunStatus], None]
@@ -69,6 +75,7 @@ def plan_server(
         out,
         secrets,
         listen=Address("127.0.0.1", 0),
+        fingerprint=benchmark.fingerprint if benchmark else _digest_of(path) if path else "",
         factory=factory,
         on_round=on_round or serving.ServerPlan.on_round,
         on_status=on_status or serving.ServerPlan.on_status,
@@ -84,6 +91,8 @@ def run_server(
         plan = replace(plan, on_round=partial(errands.call, plan.on_round))
     with _threads_restored(), observed(plan, monitor, tensorboard) as plan:
         run_to_end(serving.serve(plan), errands)
+    for caveat in caveats_of(read_status(plan.out)):
+        log.warning("%s", caveat)
     return RunResult(plan.out)
 
 
@@ -104,6 +113,15 @@ def worker_model(
     if experiment.model.name == "custom":
         raise InputError("This experiment's model is a factory from Python. Pass it as model=.")
     return experiment.model.name if experiment.model.is_custom else None
+
+
+def _digest_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in list_files(path) if path.is_dir() else [path]:
+        digest.update(bytes(file.relative_to(path)))
+        with file.open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.hexdigest()
 
 
 @contextmanager

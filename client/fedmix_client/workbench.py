@@ -24,6 +24,7 @@ from fedmix_common.tensors.codec import layout_of, pack, parameter_names, runs, 
 from fedmix_common.tensors.compression import compress
 from fedmix_common.tensors.grid import GridSum
 from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_common.wire.invite import Invite
 
 if TYPE_CHECKING:
     from fedmix_client.site.site import Site
@@ -59,7 +60,8 @@ class Workbench:
         from fedmix_client.site.site import Site  # benchmark workers start faster without it
 
         self._site, self._made_from = Site(self._plan.data, self._plan.policy, experiment), None
-        return pb.WorkerMessage(description=self._site.describe().model_dump_json())
+        marks = self._site.marks(salt=Invite.read(self._plan.invite).ca)
+        return pb.WorkerMessage(description=self._site.describe().model_dump_json(), marks=marks)
 
     def prepare(self, schema: DataSchema | None) -> pb.WorkerMessage:
         experiment = self._experiment

@@ -7,9 +7,12 @@ if TYPE_CHECKING:
 
 
 def print_result(result: "RunResult") -> None:
+    from fedmix import wording
+    from fedmix_server.progress.status_file import read_status
     from fedmix_server.storage.run_folder import REPORT_FILE
 
-    last = result.metrics[-1]
+    status = read_status(result.folder)
     saved = "model and report are" if (result.folder / REPORT_FILE).exists() else "model is"
-    accuracy = "" if last.accuracy is None else f" with accuracy {last.accuracy:.1%}"
-    print(f"Finished {last.round} rounds{accuracy}. The {saved} in {result.folder}.")
+    score = "" if result.accuracy is None else f" with {wording.score_of(status)}"
+    finished = f"Finished {status.round} rounds{score}."
+    print(finished, *wording.caveats_of(status), f"The {saved} in {result.folder}.")

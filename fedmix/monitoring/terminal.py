@@ -22,6 +22,7 @@ def draw_status(status: RunStatus, most_workers: int) -> RenderableType:
     if figures := wording.figures_of(status):
         lines.append(_text(figures[0].upper() + figures[1:]))
     lines.append(_text(wording.situation_of(status), _STYLES.get(status.state, "red")))
+    lines += [_text(caveat, "yellow") for caveat in wording.caveats_of(status)]
     workers, rest = wording.first_workers(status, most_workers)
     if workers:
         names = Column("Worker", max_width=32, no_wrap=True)

@@ -22,7 +22,7 @@ from fedmix_server.collectors import ScoreCollector, UpdateCollector
 from fedmix_server.exchange import Exchange
 from fedmix_server.members import Shipment
 from fedmix_server.population.base import Population
-from fedmix_server.recorder import Recorder, is_evaluated
+from fedmix_server.recorder import Recorder
 from fedmix_server.rounds.cohort import choose_cohort
 from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 from fedmix_server.storage.run_folder import RunFolder
@@ -99,8 +99,9 @@ class Coordinator:
             participants=sorted(stage.done),
             workers=sorted(set(stage.done.values())),
         )
-        if experiment.is_sites_run and is_evaluated(experiment, number):
+        if experiment.is_sites_run and experiment.is_evaluated(number):
             await self._score_at_sites(state, metrics)
+        population.note_absences(cohort, metrics)
         metrics.seconds = round(time.perf_counter() - started, 6)
         return state, metrics
 
@@ -114,13 +115,14 @@ class Coordinator:
 
     async def _score_at_sites(self, state: GlobalState, metrics: RoundMetrics) -> None:
         model = await self._shipment(state.delivered)
-        stage = self._population.stage("evaluate", state.round, list(self._federation.crew.idle))
+        stage = self._population.stage("evaluate", state.round, self._population.scorers())
         collector = ScoreCollector()
         await self._federation.gather(stage, collector, [model])
         if scores := collector.scores:
             total = pooled(scores.values())
             metrics.accuracy = metrics.sites_accuracy = total.accuracy
-            metrics.test_loss = total.loss
+            metrics.test_loss, metrics.test_records = total.loss, total.records
+            metrics.tested_at = "sites"
             metrics.sites = {
                 site: SiteScore(accuracy=score.accuracy, records=score.records)
                 for site, score in sorted(scores.items())

@@ -66,6 +66,7 @@ class Exchange:
         collector = MeansCollector(self._shape, self._classes, most_bytes)
         stage = self._population.stage("means", round_number, clients)
         await federation.gather(stage, collector, shipments)
+        self._population.on_means(stage.done)
         self._parts |= collector.parts
         self._records |= stage.records
         if experiment.is_sites_run and experiment.means.rehearse:

@@ -18,10 +18,6 @@ from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
 
-def is_evaluated(experiment: Experiment, round_number: int) -> bool:
-    return round_number % experiment.evaluate_every == 0 or round_number == experiment.rounds
-
-
 class Recorder:
     def __init__(
         self,
@@ -41,13 +37,20 @@ class Recorder:
         guessing = 1 / len(schema.classes)
         if test:
             guessing = int(test.records.y[test.rows].bincount().max()) / len(test)
+        self._guessing = guessing
         self._watch = CollapseWatch(experiment, guessing)
         for metrics in folder.metrics:
             self._observe(metrics)
 
     def record(self, state: GlobalState, metrics: RoundMetrics) -> None:
-        if self._test and is_evaluated(self._experiment, state.round):
+        if self._test and self._experiment.is_evaluated(state.round):
             self._evaluate(state, self._test, metrics)
+        if metrics.accuracy is not None:
+            metrics.guessing = self._guessing
+        chance = 1 / len(self._schema.classes)
+        metrics.below_chance = [
+            site for site, own in metrics.sites.items() if own.accuracy < chance
+        ]
         # Metrics first: a line with no checkpoint is dropped on resume, but the reverse is a gap.
         self._folder.metrics.append(metrics)
         self._observe(metrics)
@@ -78,5 +81,6 @@ class Recorder:
                 + likely_cause(self._experiment)
             )
         metrics.accuracy, metrics.test_loss = score.accuracy, score.loss
+        metrics.test_records, metrics.tested_at = score.records, "coordinator"
         if state.round == self._experiment.rounds:
             self._folder.details.save_class_scores(state.round, score)

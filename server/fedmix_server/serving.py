@@ -20,6 +20,7 @@ from fedmix_server.federation import Federation
 from fedmix_server.members import Members
 from fedmix_server.population.base import Population
 from fedmix_server.population.benchmark import BenchmarkPopulation
+from fedmix_server.population.roster import expected_sites
 from fedmix_server.population.sites import SitesPopulation
 from fedmix_server.progress.monitor import Monitor
 from fedmix_server.progress.status import RunStatus
@@ -27,7 +28,7 @@ from fedmix_server.service.listener import listening
 from fedmix_server.service.servicer import Servicer
 from fedmix_server.storage.lock import exclusive
 from fedmix_server.storage.metrics import RoundMetrics
-from fedmix_server.storage.run_folder import RunFolder
+from fedmix_server.storage.run_folder import REPORT_FILE, RunFolder
 from fedmix_server.trust.certificates import Identity
 from fedmix_server.trust.secrets import Secrets
 
@@ -44,6 +45,7 @@ class ServerPlan:
     out: Path
     secrets: Path
     listen: Address
+    fingerprint: str = ""  # of the data that the coordinator holds
     advertise: Address | None = None
     identity: Identity | None = None  # the user's own certificates
     factory: ModelFactory | None = None
@@ -60,9 +62,8 @@ class ServerPlan:
 async def serve(plan: ServerPlan) -> None:
     experiment, folder, secrets = plan.experiment, RunFolder(plan.out), Secrets(plan.secrets)
     with ExitStack() as stack:
-        stack.enter_context(
-            folder.opened(experiment, plan.benchmark.fingerprint if plan.benchmark else "")
-        )
+        expected = expected_sites(experiment, folder)  # before the new quorum is stored
+        stack.enter_context(folder.opened(experiment, plan.fingerprint))
         identity = plan.identity or secrets.own_identity()
         secrets.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         stack.enter_context(exclusive(secrets.private))
@@ -73,7 +74,7 @@ async def serve(plan: ServerPlan) -> None:
         population: Population = (
             BenchmarkPopulation(experiment, federation, plan.benchmark, plan.settle)
             if plan.benchmark
-            else SitesPopulation(experiment, federation, info.data_schema)
+            else SitesPopulation(experiment, federation, folder, expected)
         )
         servicer = Servicer(population, secrets, _platform_keeper(folder, experiment))
         is_finished = folder.is_finished(experiment)
@@ -83,6 +84,8 @@ async def serve(plan: ServerPlan) -> None:
         async with listening(servicer, secrets, identity, plan.listen, plan.advertise) as address:
             if is_finished:
                 log.info("The run in %s has already finished.", plan.out)
+                if not (folder.path / REPORT_FILE).exists():
+                    await federation.compute(plan.on_end, folder)
             else:
                 coordinator = Coordinator(population, folder, recording)
                 try:
@@ -90,7 +93,7 @@ async def serve(plan: ServerPlan) -> None:
                 except FedmixError as error:
                     await _end_in_failure(plan, folder, federation, error)
                     raise
-                folder.update(state="finished")
+                folder.end("finished")
                 await federation.compute(plan.on_end, folder)
                 secrets.mark_finished(True)
                 federation.say_farewell(None)
@@ -135,7 +138,7 @@ async def _end_in_failure(
         return  # the workers wait, and go on once the disk is put right and the run is resumed
     with suppress(StorageError):
         state = "diverged" if isinstance(error, DivergedError) else "failed"
-        folder.update(state=state, error=str(error))
+        folder.end(state, str(error))
         if folder.metrics.count():
             await federation.compute(plan.on_end, folder)
     federation.say_farewell(type(error)(f"The run has ended. {error}"))

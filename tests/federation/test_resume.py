@@ -142,6 +142,6 @@ def test_a_folder_of_format_1_opens_and_resumes(lab, caplog):
 
 def test_a_folder_from_a_newer_release_is_refused(lab):
     shutil.copytree(FORMAT_1, lab.root / "run")
-    (lab.root / "run" / "run.json").write_text(json.dumps({"version": 2}))
+    (lab.root / "run" / "run.json").write_text(json.dumps({"version": 99}))
     with pytest.raises(StorageError, match="newer fedmix"):
         RunFolder(lab.root / "run").experiment()

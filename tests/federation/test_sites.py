@@ -14,16 +14,12 @@ from fedmix_common.wire.address import Address
 from fedmix_common.wire.invite import Invite
 from support.federation import eventually, linear, small
 from support.puppet import PuppetWorker
-from support.sites import sites_experiment, three_sites, write_site
+from support.sites import join_all, sites_experiment, three_sites, write_site
 
 
 @pytest.fixture
 def data(tmp_path):
     return three_sites(tmp_path)
-
-
-def join_all(server, data, **options):
-    return [server.worker(name=name, data=path, **options) for name, path in data.items()]
 
 
 class Hook(nn.Module):
@@ -63,7 +59,7 @@ def test_sites_that_each_lack_classes_learn_them_all(lab, data):
 
 
 def test_a_site_may_join_late_and_return(lab, data):
-    settings = {"rounds": 10**6, "sites.deadline": 2.0, "data.classes": list("0123")}
+    settings = {"rounds": 10**6, "sites": {"quorum": 2, "deadline": 2.0}, "data.classes": [*"0123"]}
     server = lab.serve(sites_experiment(settings))
 
     def latest():
@@ -80,7 +76,9 @@ def test_a_site_may_join_late_and_return(lab, data):
 
 
 def test_a_round_closes_at_the_deadline_without_a_stalled_site(lab, data):
-    experiment = sites_experiment({"rounds": 1, "model.name": "custom", "sites.deadline": 2.0})
+    experiment = sites_experiment(
+        {"rounds": 1, "model.name": "custom", "sites": {"quorum": 2, "deadline": 2.0}}
+    )
     server = lab.serve(experiment, model=linear)
     north = server.worker(name="north", data=data.pop("north"), model=linear)
     stalled = PuppetWorker(server.invite, name="stalled", site_key="k")
@@ -98,8 +96,8 @@ def described(lab, experiment):
     return Site(path, SitePolicy(), experiment, dry=True).describe().model_dump_json()
 
 
-def test_one_site_with_nan_is_named_and_left_out(lab, data, caplog):
-    server = lab.serve(sites_experiment({"model.name": "custom"}), model=linear)
+def test_under_a_quorum_a_site_with_nan_is_named_and_left_out(lab, data, caplog):
+    server = lab.serve(sites_experiment({"model.name": "custom", "sites.quorum": 2}), model=linear)
     server.worker(name="west", data=data.pop("west"), model=hooked(lambda x: x * torch.nan))
     join_all(server, data, model=linear)
     folder = server.finished()
@@ -182,6 +180,8 @@ def test_with_clipping_a_claim_of_many_records_buys_little(lab):
         site.answer(task, moved, records=records)
     for site, _ in sites.values():
         site.answer(site.next("task"), {})
+    for site, _ in sites.values():
+        site.next("finish")
         site.close()
     moved = server.finished().weights()["head.bias"] - base["head.bias"]
     assert moved.tolist() == pytest.approx([1000 / 1200] * 2)

@@ -210,14 +210,55 @@ def test_a_run_starts_once_joins_have_settled():
 
 
 def test_missing_sites_get_their_time_from_when_there_is_a_quorum():
-    clock, present = Clock(), ["a"]
-    start = EnoughSites(clock, lambda: present, quorum=2, patience=60)
-    clock.now = 1000
-    assert "at least 2" in start.obstacle(3)
-    present.append("b")
+    crew = crew_of("a")
+    start = EnoughSites(crew, lambda: crew.ready, "ac", size=3, quorum=2, patience=60)
+    crew.clock.now = 1000
+    assert "1 of 3 are here (a), but not c. " in start.obstacle(3)
+    arrive(crew, "b")
     assert "2 of 3" in start.obstacle(3)
-    clock.now = 1060
+    crew.clock.now = 1059
+    assert start.obstacle(3) and start.obstacle(2) is None
+    crew.clock.now = 1060
     assert start.obstacle(3) is None
+
+
+def test_by_default_a_run_starts_with_every_site_however_late():
+    crew = crew_of("a", "b")
+    start = EnoughSites(crew, lambda: crew.ready, "abc", size=3, quorum=3, patience=60)
+    for crew.clock.now in (0, 45, 10**6):
+        assert "but not c. To go on" in start.obstacle(3) and "quorum=2" in start.obstacle(3)
+    arrive(crew, "c")
+    assert start.obstacle(3) is None
+
+
+@given(events)
+def test_by_default_a_round_closes_with_its_own_sites_and_no_other(script):
+    crew = crew_of(*"wxyz")
+    stage = sites_stage(crew, "wxy", quorum=None)
+    for event, site in script:
+        stage.assign()
+        if event == "join":
+            arrive(crew, site)
+        elif event == "leave":
+            crew.leave(site)
+        elif event == "wait":
+            crew.clock.now += 10**6
+        elif site in crew.running:
+            stage.complete(crew.running[site])
+        assert (stage.obstacle() is None) == (stage.done.keys() == set("wxy"))
+        assert "z" not in stage.done
+
+
+def test_a_slow_site_is_awaited_past_the_deadline_and_named():
+    crew = crew_of(*"abc")
+    stage = sites_stage(crew, quorum=None)
+    *quick, slow = stage.assign()
+    for attempt in quick:
+        stage.complete(attempt)
+    crew.clock.now = 10**6
+    assert stage.obstacle().startswith("training in round 1 at c. To go on")
+    stage.complete(slow)
+    assert stage.obstacle() is None
 
 
 def test_a_cohort_depends_only_on_seed_round_and_roster():

@@ -199,12 +199,38 @@ def test_swapped_labels_are_not_answered_with_the_old_ones(tmp_path):
         join(traceable(tmp_path / "site.npz", 1 - labels))
 
 
-def test_a_late_site_in_other_units_is_told_so(table, tmp_path):
-    schema = join(table)[2]
-    days = [f"{365 * (20 + n)},Oslo,{['ill', 'well'][n % 2]}" for n in range(60)]
-    late = Site(write(tmp_path / "late.csv", days), SitePolicy(), experiment())
-    with pytest.raises(InputError, match=r"Column 'age' has a mean of .* units"):
-        late.prepare(schema)
+def test_a_table_with_many_other_labels_is_not_answered_with_the_old_ones(table):
+    join(table)
+    flipped = [
+        row.replace("ill", "?").replace("well", "ill").replace("?", "well") for row in rows(60)
+    ]
+    write(table, flipped + rows(90, start=60))
+    with pytest.raises(RefusedError, match="other labels"):
+        join(table)
+
+
+@pytest.mark.parametrize("lines", [rows(140, start=10), rows(170), rows(150, start=10)])
+def test_edits_never_move_a_trained_record_into_the_holdout(table, lines):
+    def ages(share):
+        return set(share.take(slice(None)).x[:, 0].tolist())
+
+    before = join(table)[0]
+    after = join(write(table, lines))[0]
+    assert len(after.test) >= 20 and ages(after.test) <= ages(before.test)
+    assert after.marks("").holdout == before.marks("").holdout
+
+
+def test_before_joining_a_coordinator_cannot_get_statistics_of_another_split(table):
+    first = Site(table, SitePolicy(), experiment({"data.ignore": ["city"]})).describe()
+    second = Site(table, SitePolicy(), experiment({"data.holdout": 0.21})).describe()
+    assert (len(second.columns), second.columns[0], second.records) == (2, first.columns[0], 120)
+
+
+def test_of_two_descriptions_of_one_file_only_the_newer_may_join(table):
+    older = Site(table, SitePolicy(), experiment({"data.ignore": ["city"]}))
+    join(table)
+    with pytest.raises(RefusedError, match="Another process"):
+        older.prepare(agree({"site": older.describe()}, experiment()))
 
 
 def test_consent_covers_one_release_however_often_the_coordinator_changes_its_mind(table):

@@ -24,3 +24,7 @@ def three_sites(folder):
         name: write_site(folder / f"{name}.npz", classes, seed)
         for seed, (name, classes) in enumerate(holdings.items())
     }
+
+
+def join_all(server, data, **options):
+    return [server.worker(name=name, data=path, **options) for name, path in data.items()]

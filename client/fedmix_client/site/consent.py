@@ -30,6 +30,8 @@ def stands(
         obstacle = "many records have other labels now"
     elif (classes := _new_classes(entry, contents)) and not obstacle:
         obstacle = f"it has no class {listed(classes)}"
+    elif earlier[-1].replaced > 0.1 and not obstacle:  # a table's row is known by its label too
+        obstacle = "many records have other labels or values now"
     is_spent = any(match.entry.consent_id == policy.consent_id for match in earlier)
     if (obstacle or changes) and policy.allow_new_release and not is_spent:
         return False
@@ -42,6 +44,16 @@ def stands(
     if changes:
         log.warning("This site sends its earlier release, although %s changed. %s", changes, advice)
     return True
+
+
+def is_mended(earlier: Match, contents: Contents, terms: Terms, path: str | None) -> bool:
+    """Whether files that no run has accepted have changed. Only their description has left."""
+    entry = earlier.entry
+    if entry.has_joined or entry.grouping or entry.spent_on_names:
+        return False
+    told = entry.digest, entry.terms.label, entry.terms.columns
+    is_same_data = path == entry.path or earlier.overlap == 1
+    return is_same_data and told != (contents.digest, terms.label, terms.columns)
 
 
 def _new_classes(entry: Entry, contents: Contents) -> list[str]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fedmix_client.privacy import private_means, private_names
 from fedmix_client.site import ledger
-from fedmix_client.site.consent import stands
-from fedmix_client.site.ledger import Entry
+from fedmix_client.site.consent import is_mended, stands
+from fedmix_client.site.ledger import Entry, Match
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release, check_size, exact_means
 from fedmix_client.site.secret import site_secret
@@ -31,8 +31,9 @@ from fedmix_common.data.files.encoding import encode, split_rows
 from fedmix_common.data.names import key_of
 from fedmix_common.data.records import Means, Records, Share
 from fedmix_common.data.schema import DataSchema
-from fedmix_common.errors import InputError
+from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment import Experiment
+from fedmix_common.wire import fedmix_pb2 as pb
 
 if TYPE_CHECKING:
     from fedmix_common.data.files.tables import Table
@@ -66,13 +67,39 @@ class Discloser:
         terms = self._wanted_terms(policy)
         with ledger.locked():
             earlier = ledger.matches(self._marks, path)
-            if earlier and stands(earlier, contents, terms, policy, experiment):
-                self.entry = earlier[-1].entry
-                self.rows = self._split(self.entry.terms)
+            if earlier and is_mended(earlier[-1], contents, terms, path):
+                # Statistics of two splits of the same records could be subtracted.
+                terms = terms.model_copy(update={"holdout": earlier[-1].entry.terms.holdout})
+                self._begin(terms, earlier, path, earlier[-1].entry.consent_id)
+            elif earlier and stands(earlier, contents, terms, policy, experiment):
+                self._keep(earlier[-1].entry)
             else:
-                generation = earlier[-1].entry.generation + 1 if earlier else 0
-                self.rows = self._split(terms)
-                self._save(self._new_entry(terms, generation, path, policy.consent_id))
+                self._begin(terms, earlier, path, policy.consent_id)
+        self._first_entry = earlier[0].entry if earlier else self.entry
+
+    def join(self) -> None:
+        """From here on a run rests on the entry, so other files need the owner's consent."""
+        with ledger.locked():
+            self.entry, means = ledger.reread(self.entry)
+            if self.entry.has_joined or self._dry:
+                return
+            if ledger.matches(self._marks, self.entry.path)[-1].entry.name != self.entry.name:
+                raise RefusedError("Another process has since described these records otherwise.")
+            self._save(self.entry.model_copy(update={"has_joined": True}), means)
+
+    def marks(self, salt: str) -> pb.Marks:
+        """Hashes by which a coordinator knows these records, and this holdout, again."""
+
+        def mark(key: bytes, content: bytes) -> str:
+            return hmac.digest(key, content, "sha256")[:8].hex()
+
+        entries = {self._first_entry.name, self.entry.name}
+        records = [mark(self._secret, f"mark/{name}".encode()) for name in sorted(entries)]
+        # This one is the same on any machine, so it could confirm a guess at the whole file.
+        if not self.entry.terms.budget and len(self._contents) >= self.entry.terms.floor:
+            records.append(mark(salt.encode(), np.sort(self._marks.labelled).tobytes()))
+        holdout = mark(self._secret, b"holdout/" + np.sort(self._held_out).tobytes())
+        return pb.Marks(records=records, holdout=holdout)
 
     def random(self, *purpose: object) -> np.random.Generator:
         """Draws that only the site can know, and that are the same each time it asks."""
@@ -117,6 +144,24 @@ class Discloser:
             else {},
         )
 
+    def _begin(self, terms: Terms, earlier: list[Match], path: str | None, consent_id: str) -> None:
+        self.rows = self._split(terms)
+        self._held_out = self._marks.records[self.rows[1]]
+        generation = earlier[-1].entry.generation + 1 if earlier else 0
+        self._save(self._new_entry(terms, generation, path, consent_id))
+
+    def _keep(self, entry: Entry) -> None:
+        self.entry, contents = entry, self._contents
+        self.rows = self._split(entry.terms)
+        self._held_out = self._marks.records[self.rows[1]]
+        is_drawn = contents.is_test is None and contents.inputs.kind != "text"
+        if is_drawn and entry.digest != contents.digest:
+            # A new split would move records that were trained on to the other side.
+            ranked = self._marks.records[self._order]
+            self._held_out = ledger.held_out(entry, ranked)
+            is_held = np.isin(ranked, self._held_out)
+            self.rows = self._order[~is_held], self._order[is_held]
+
     def _split(self, terms: Terms) -> tuple[Array, Array]:
         # Not by class: under a budget, the split must not depend on what the records hold.
         everyone = np.zeros_like(self._order)
@@ -144,6 +189,7 @@ class Discloser:
             digest=self._contents.digest,
             terms=terms,
             description=site,
+            has_joined=False,
             spent_on_names=bool(terms.budget and not data.classes),
         )
 
@@ -207,7 +253,7 @@ class Discloser:
 
     def _save(self, entry: Entry, means: Means | None = None) -> None:
         if not self._dry:
-            ledger.write(entry, self._marks, means)
+            ledger.write(entry, self._marks, self._held_out, means)
         self.entry = entry
 
 

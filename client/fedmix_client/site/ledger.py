@@ -39,6 +39,7 @@ class Entry(BaseModel):
     terms: Terms
     description: SiteDescription
     spent_on_names: bool = False
+    has_joined: bool = True  # until it has, nothing but the description has left
     grouping: Grouping | None = None
     layout: DataSchema | None = None  # of the means, once there are any
 
@@ -48,6 +49,7 @@ class Match:
     entry: Entry
     overlap: float  # the share of the larger set of records that the other has too
     relabelled: float  # the share of the records in both whose label differs
+    replaced: float  # the share of the entry's records that others have taken the place of
 
 
 class Marks(NamedTuple):
@@ -71,7 +73,8 @@ def matches(marks: Marks, path: str | None) -> list[Match]:
         if shared >= _RELATED * min(len(records), len(known)) or (path and path == entry.path):
             relabelled = shared - int(np.isin(marks.labelled, labelled).sum())
             overlap = shared / max(len(records), len(known))
-            found.append(Match(entry, overlap, relabelled / max(1, shared)))
+            replaced = (min(len(records), len(known)) - shared) / len(known)
+            found.append(Match(entry, overlap, relabelled / max(1, shared), replaced))
     return sorted(found, key=lambda match: match.entry.generation)
 
 
@@ -83,11 +86,21 @@ def reread(entry: Entry) -> tuple[Entry, Means | None]:
     return stored, Means(*_read(_file(entry), "x", "y")[1]) if stored.layout else None
 
 
-def write(entry: Entry, marks: Marks, means: Means | None = None) -> None:
+def held_out(entry: Entry, ranked: Array) -> Array:
+    """The records that the entry keeps from training. `ranked` is all, in the secret's order."""
+    with safe_open(_file(entry), "np") as stored:
+        if "held_out" in stored.keys():  # noqa: SIM118
+            return np.asarray(stored.get_tensor("held_out"))
+        # Release 0.1.0 did not list them. It trained on the first in that order.
+        return ranked[np.isin(ranked, stored.get_tensor("records"))][entry.description.records :]
+
+
+def write(entry: Entry, marks: Marks, held_out: Array, means: Means | None = None) -> None:
     """Store the entry. It keeps knowing the records that it was first made from."""
     if _file(entry).exists():
         marks = Marks(*map(np.union1d, marks, _read(_file(entry), *Marks._fields)[1]))
     tensors = {name: torch.tensor(hashes) for name, hashes in marks._asdict().items()}
+    tensors["held_out"] = torch.tensor(held_out)
     if means is not None:
         tensors |= {"x": means.x.contiguous(), "y": means.y.contiguous()}
     write_atomically(_file(entry), save(tensors, {"entry": entry.model_dump_json()}), secret=True)

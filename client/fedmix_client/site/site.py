@@ -27,6 +27,7 @@ from fedmix_common.data.records import Means, Records, Share
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
+from fedmix_common.wire import fedmix_pb2 as pb
 
 log = logging.getLogger("fedmix")
 
@@ -62,6 +63,9 @@ class Site:
     def describe(self) -> SiteDescription:
         return self._discloser.entry.description
 
+    def marks(self, salt: str) -> pb.Marks:
+        return self._discloser.marks(salt)
+
     def prepare(self, schema: DataSchema) -> None:
         check_fit(self.describe(), schema, self._experiment.data)
         self._check_classes(schema)
@@ -82,6 +86,7 @@ class Site:
         self.train = Share(records, torch.from_numpy(train))
         self.test = Share(records, torch.from_numpy(test))
         self._schema = schema
+        self._discloser.join()
 
     def release(self) -> Release | None:
         """The means in the site's own terms, if the experiment asks for them."""

@@ -9,7 +9,6 @@ from fedmix_common.errors import InputError
 from fedmix_common.storage import write_atomically
 
 CERTIFICATE_NAME = "coordinator.fedmix.invalid"  # fixed, so that any address can be dialled
-NAME_PATTERN = r"\w[\w .-]{0,63}"
 # Left beside the invite, for workers that share its folder and come up after the coordinator left.
 FINISHED_MARK = "finished"
 

@@ -1,7 +1,7 @@
 """What the coordinator needs to know about its clients, whichever kind they are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fedmix_common.data.records import Share
 from fedmix_common.data.schema import DataSchema
@@ -12,6 +12,7 @@ from fedmix_server.federation import Federation
 from fedmix_server.members import Member
 from fedmix_server.rounds.crew import Kind
 from fedmix_server.rounds.stage import Stage
+from fedmix_server.storage.metrics import RoundMetrics
 
 
 class Population(ABC):
@@ -29,14 +30,25 @@ class Population(ABC):
 
     @abstractmethod
     def roster(self) -> dict[str, int]:
-        """The clients that can train now, each with its number of records."""
+        """The clients that a cohort is drawn from, each with its number of records."""
 
     @abstractmethod
     def stage(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Stage: ...
 
     @abstractmethod
     def means_due(self) -> list[str]:
-        """The clients that have not been asked for their means yet. They now count as asked."""
+        """The clients to ask for their means."""
+
+    @abstractmethod
+    def on_means(self, clients: Collection[str]) -> None:
+        """These have answered, so their means are no longer due."""
+
+    @abstractmethod
+    def scorers(self) -> list[str]:
+        """The clients that score the model on held-out records of their own."""
+
+    @abstractmethod
+    def note_absences(self, cohort: Sequence[str], metrics: RoundMetrics) -> None: ...
 
     @abstractmethod
     def on_description(self, member: Member, description: str, marks: pb.Marks) -> None: ...

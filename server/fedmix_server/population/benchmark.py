@@ -1,6 +1,6 @@
 """A benchmark run's clients: shares of one data set, which any worker can train."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fedmix_common.data.records import Benchmark, Share
 from fedmix_common.data.schema import DataSchema
@@ -16,6 +16,7 @@ from fedmix_server.rounds.benchmark_stage import BenchmarkStage
 from fedmix_server.rounds.crew import Kind
 from fedmix_server.rounds.stage import Stage
 from fedmix_server.rounds.start import SettledWorkers
+from fedmix_server.storage.metrics import RoundMetrics
 
 _RETRY_SECONDS = 20.0  # time for a sound worker to turn up after all others failed to start
 
@@ -55,8 +56,16 @@ class BenchmarkPopulation(Population):
         return BenchmarkStage(self.federation.crew, kind, round_number, records, batched)
 
     def means_due(self) -> list[str]:
-        due, self._means_due = self._means_due, []
-        return due
+        return self._means_due
+
+    def on_means(self, clients: Collection[str]) -> None:
+        self._means_due = []
+
+    def scorers(self) -> list[str]:
+        return []
+
+    def note_absences(self, cohort: Sequence[str], metrics: RoundMetrics) -> None:
+        """No round closes without its whole cohort."""
 
     def on_description(self, member: Member, description: str, marks: pb.Marks) -> None:
         raise MalformedError("only sites describe their data")

@@ -12,40 +12,48 @@ from fedmix_common.data.agreement import SiteDescription, agree
 from fedmix_common.data.files import read_labelled
 from fedmix_common.data.records import Share
 from fedmix_common.data.schema import DataSchema
-from fedmix_common.errors import FedmixError, InputError
+from fedmix_common.data.units import check_late_units, check_units
+from fedmix_common.errors import FedmixError, InputError, StorageError
 from fedmix_common.experiment import Experiment
 from fedmix_common.tensors.bundle import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.federation import Federation
 from fedmix_server.members import Member
 from fedmix_server.population.base import Population
+from fedmix_server.population.roster import Roster
 from fedmix_server.rounds.crew import Kind
 from fedmix_server.rounds.sites_stage import SitesStage
 from fedmix_server.rounds.stage import Stage
 from fedmix_server.rounds.start import EnoughSites
+from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.run_folder import RunFolder
 
 log = logging.getLogger("fedmix")
-
-_RETURN_SECONDS = 30.0  # for sites to reconnect after the coordinator restarts
 
 
 class SitesPopulation(Population):
     def __init__(
-        self, experiment: Experiment, federation: Federation, schema: DataSchema | None
+        self, experiment: Experiment, federation: Federation, folder: RunFolder, expected: int
     ) -> None:
+        """Rounds begin when `expected` sites are there, or a quorum has waited long enough."""
         super().__init__(experiment, federation)
-        self._schema = schema
-        self._is_resumed = schema is not None
-        self._expected = experiment.partition.clients
-        self._descriptions: dict[Member, SiteDescription] = {}
-        self._asked_for_means: dict[str, int] = {}  # by name, the connection that was asked
+        self._schema = folder.info().data_schema
+        self._roster = Roster(folder, experiment.partition.clients)
+        self._expected = expected
+        self._descriptions: dict[Member, SiteDescription] = {}  # until there is a schema
+        self._marks: dict[Member, pb.Marks] = {}
+        self._compared: dict[str, SiteDescription] = {}  # whose units were found to fit
+        self._sent_means: dict[str, Member | None] = {}  # by name, the connection that did
 
     async def agree(self) -> tuple[DataSchema, Share | None]:
         experiment, federation = self.experiment, self.federation
         if self._schema is None:
             self._schema = await self._first_agreement()
-            for member in self._descriptions:
-                self._send_schema(member, self._schema)
+            for member, description in self._descriptions.items():
+                try:
+                    self._offer_schema(member, description)
+                except InputError as error:  # it came while the others were being compared
+                    federation.dismiss(member, error)
             self._descriptions.clear()
         if experiment.data.path is None:
             return self._schema, None
@@ -53,61 +61,92 @@ class SitesPopulation(Population):
         return self._schema, await federation.compute(read_labelled, path, experiment, self._schema)
 
     async def assemble(self) -> None:
-        deadline = self.experiment.sites.deadline
-        patience = min(deadline, _RETURN_SECONDS) if self._is_resumed else deadline
-        await self._wait_for_sites(self.roster, patience)
+        await self._wait_for_sites(lambda: self.federation.crew.ready)
 
     def roster(self) -> dict[str, int]:
+        if self.experiment.needs_every_site:
+            return {name: entry.records for name, entry in self._roster.sites.items()}
         return self.federation.crew.ready
 
     def stage(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Stage:
-        roster = self.roster()
+        experiment, roster = self.experiment, self.roster()
+        records = {client: roster[client] for client in clients if client in roster}
+        quorum = min(experiment.sites.quorum, experiment.clients_per_round)
         return SitesStage(
             self.federation.crew,
             kind,
             round_number,
-            {client: roster[client] for client in clients if client in roster},
-            quorum=self.experiment.sites.quorum if kind == "train" else 0,
-            deadline=self.experiment.sites.deadline,
-            expected=self.experiment.partition.clients,
+            records,
+            quorum=None if experiment.needs_every_site else quorum if kind == "train" else 0,
+            deadline=experiment.sites.deadline,
+            expected=experiment.partition.clients,
         )
 
     def means_due(self) -> list[str]:
-        present = self.federation.members.present
-        serials = {site: present[site].serial for site in self.federation.crew.idle}
-        due = [site for site in serials if self._asked_for_means.get(site) != serials[site]]
-        self._asked_for_means |= serials
-        return due
+        """A site that has reconnected is asked again, since its release may be a new one."""
+        present, idle = self.federation.members.present, self.federation.crew.idle
+        sites = self.roster() if self.experiment.needs_every_site else idle
+        return [
+            site
+            for site in sites
+            if site not in self._sent_means
+            or (site in idle and self._sent_means[site] is not present[site])
+        ]
+
+    def on_means(self, clients: Collection[str]) -> None:
+        self._sent_means |= {site: self.federation.members.present.get(site) for site in clients}
+
+    def scorers(self) -> list[str]:
+        roster = self.roster()
+        sites = roster if self.experiment.needs_every_site else self.federation.crew.idle
+        return [site for site in sites if site in self._roster.scored]
+
+    def note_absences(self, cohort: Sequence[str], metrics: RoundMetrics) -> None:
+        sites = self._roster.sites.keys()
+        drawn_from_all = len(cohort) == self.experiment.clients_per_round < len(sites)
+        wanted = {*cohort, *sites - self.roster().keys()} if drawn_from_all else sites
+        metrics.absent = sorted(wanted - set(metrics.participants))
+        metrics.unjoined = self._roster.vacancies
+        if self.experiment.is_evaluated(metrics.round):
+            metrics.unscored = sorted(sites - metrics.sites.keys())
 
     def on_description(self, member: Member, description: str, marks: pb.Marks) -> None:
-        if self._schema:
-            self._send_schema(member, self._schema)
-            return
         try:
-            self._descriptions[member] = SiteDescription.model_validate_json(description)
+            described = SiteDescription.model_validate_json(description)
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise MalformedError(f"its description is not valid: {problem}") from None
-        self.federation.notify()
+        self._marks = {m: each for m, each in self._marks.items() if m in self.federation.members}
+        self._roster.check(member.name, marks, {m.name: each for m, each in self._marks.items()})
+        self._marks[member] = marks
+        if self._schema:
+            self._offer_schema(member, described)
+        else:
+            self._descriptions[member] = described
+            self.federation.notify()
 
     def check_ready(self, member: Member, ready: pb.Ready) -> None:
-        if self._schema is None:
+        if self._schema is None or member not in self._marks:
             raise MalformedError("it claims to be ready before there is a schema")
         if not 0 < ready.records <= limits.SITE_RECORDS:
             raise MalformedError(
                 f"it claims {ready.records:,} records, and a site may have "
                 f"1 to {limits.SITE_RECORDS:,}"
             )
+        try:
+            self._roster.enrol(member.name, ready.records, self._marks[member])
+        except StorageError as error:  # the coordinator's trouble, and not the site's
+            self.federation.abort(error)
 
     def on_setup_failure(self, member: Member, error: FedmixError) -> None:
-        if self._descriptions.pop(member, None) is None and self._schema and not self._is_resumed:
-            self._expected -= 1  # it is not coming soon, so the others need not wait
+        if self._descriptions.pop(member, None) is None and member.name in self._compared:
+            self._expected -= 1  # it is not coming soon, so a quorum need not wait
 
     async def _first_agreement(self) -> DataSchema:
         """One site that differs from all others is sent away to mend its files, and awaited."""
         experiment, federation = self.experiment, self.federation
         while True:
-            await self._wait_for_sites(self._described, experiment.sites.deadline)
+            await self._wait_for_sites(self._described)
             described = self._described()
             try:
                 schema = await federation.compute(agree, described, experiment)
@@ -118,6 +157,8 @@ class SitesPopulation(Population):
                 if member := federation.members.present.get(odd):
                     federation.dismiss(member, conflict)
             else:
+                check_units(described, experiment)
+                self._compared = described
                 self._expected = len(described)  # the rest have had their time
                 return schema
 
@@ -126,20 +167,25 @@ class SitesPopulation(Population):
         self._descriptions = {m: d for m, d in self._descriptions.items() if m in members}
         return {member.name: description for member, description in self._descriptions.items()}
 
-    async def _wait_for_sites(
-        self, present: Callable[[], Collection[str]], patience: float
-    ) -> None:
+    async def _wait_for_sites(self, present: Callable[[], Collection[str]]) -> None:
+        rules = self.experiment.sites
         start = EnoughSites(
-            self.federation.crew.clock,
+            self.federation.crew,
             present,
-            quorum=self.experiment.sites.quorum,
-            patience=patience,
+            self._roster.sites,
+            size=self.experiment.partition.clients,
+            quorum=rules.quorum,
+            patience=rules.deadline,
         )
         await self.federation.wait_for(lambda: start.obstacle(self._expected))
 
-    @staticmethod
-    def _send_schema(member: Member, schema: DataSchema) -> None:
-        member.send(pb.CoordinatorMessage(schema=schema.model_dump_json()))
+    def _offer_schema(self, member: Member, description: SiteDescription) -> None:
+        assert self._schema
+        entry = self._roster.sites.get(member.name)
+        is_unchanged = entry and entry.holdout in (None, self._marks[member].holdout)
+        if not is_unchanged and self._compared.get(member.name) != description:
+            check_late_units(member.name, description, self._schema, self.experiment)
+        member.send(pb.CoordinatorMessage(schema=self._schema.model_dump_json()))
 
 
 def _odd_one_out(described: dict[str, SiteDescription], experiment: Experiment) -> str | None:

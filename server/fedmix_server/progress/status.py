@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 
 # In the order in which workers are listed when there are too many to show.
 Activity = Literal["training", "making means", "evaluating", "loading data", "idle"]
@@ -23,6 +23,37 @@ class WorkerStatus(BaseModel):
     clients: int  # in its present task
 
 
+class ScoreBasis(BaseModel):
+    """What an accuracy rests on. The fields mean what they do in `RoundMetrics`."""
+
+    model_config = ConfigDict(frozen=True, from_attributes=True)
+
+    test_records: int | None
+    tested_at: Literal["coordinator", "sites"] | None
+    guessing: float | None
+    sites: dict[str, SiteScore]
+    unscored: list[str]
+    below_chance: list[str]
+
+
+class Attendance(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    absent_since: dict[str, int] = {}  # a round, for each site that has not been in one since
+    rounds_missed: dict[str, int] = {}
+    unjoined: int = 0  # sites that have never come
+    rounds_short: int = 0  # the first rounds, for which some site had not come yet
+
+    def after(self, metrics: RoundMetrics) -> "Attendance":
+        since = {site: self.absent_since.get(site, metrics.round) for site in metrics.absent}
+        return Attendance(
+            absent_since=since,
+            rounds_missed=Counter(self.rounds_missed) + Counter(metrics.absent),
+            unjoined=metrics.unjoined,
+            rounds_short=metrics.round if metrics.unjoined else self.rounds_short,
+        )
+
+
 class RunStatus(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -32,6 +63,8 @@ class RunStatus(BaseModel):
     round: int = 0  # the last that is recorded
     rounds: int
     accuracy: float | None = None  # of the latest evaluation
+    score: ScoreBasis | None = None  # of that evaluation
+    attendance: Attendance = Attendance()
     loss: float | None = None
     seconds: float = 0.0
     seconds_per_round: float | None = None  # recently
@@ -50,9 +83,12 @@ class RunStatus(BaseModel):
     def after(self, rounds: Iterable[RoundMetrics]) -> Self:
         number, accuracy, loss, seconds = self.round, self.accuracy, self.loss, self.seconds
         pace, sizes = self.seconds_per_round or 0.0, Counter(self.tensor_bytes)
+        score, attendance = self.score, self.attendance
         for metrics in rounds:
             number, loss = metrics.round, metrics.loss
-            accuracy = accuracy if metrics.accuracy is None else metrics.accuracy
+            if metrics.accuracy is not None:
+                accuracy, score = metrics.accuracy, ScoreBasis.model_validate(metrics)
+            attendance = attendance.after(metrics)
             seconds += metrics.wall_seconds
             sizes.update(metrics.tensor_bytes)
             # A running mean, which forgets the first round because that one also warms up.
@@ -61,6 +97,8 @@ class RunStatus(BaseModel):
             update={
                 "round": number,
                 "accuracy": accuracy,
+                "score": score,
+                "attendance": attendance,
                 "loss": loss,
                 "seconds": seconds,
                 "seconds_per_round": pace or None,

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from fedmix_common import limits
-from fedmix_common.errors import FedmixError, InputError
+from fedmix_common.errors import FedmixError
 from fedmix_common.memory import TRIES, is_out_of_memory
 from fedmix_server.rounds.crew import Attempt, Crew, Kind
 from fedmix_server.rounds.stage import Stage, listed
@@ -74,7 +74,5 @@ class BenchmarkStage(Stage):
         if self.crew.preparing:
             return f"{listed(self.crew.preparing)} to load data"
         if self.crew.ready:
-            error = self._hopeless("failed on every worker")
-            is_bad_input = all(isinstance(each, InputError) for each in self.failures.values())
-            raise InputError(str(error)) if is_bad_input else error
+            raise self._hopeless("failed on every worker")
         return "a worker to join"

@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping
 from fedmix_common.errors import FedmixError
 from fedmix_server.rounds.crew import Attempt, Crew, Kind
 from fedmix_server.rounds.stage import Stage, listed
+from fedmix_server.rounds.start import way_on
 
 _STOP_SECONDS = 10.0  # for a site to give up an earlier task; after that it is taken to be stuck
 _LONGEST_PAUSE = 60.0
 
 
 class SitesStage(Stage):
-    """Closes with a quorum, once every site present has answered or the deadline has passed.
+    """Closes when all of its sites have answered, however long one of them is away.
 
-    While the quorum is in doubt, sites outside the cohort stand in and failed ones try again.
+    Given a quorum, it closes with that many once every site present has answered or the deadline
+    has passed. While a quorum is in doubt, other sites stand in. Failed sites try again.
     """
 
     def __init__(
@@ -24,16 +26,17 @@ class SitesStage(Stage):
         round_number: int,
         records: Mapping[str, int],
         *,
-        quorum: int,
+        quorum: int | None,
         deadline: float,
         expected: int,
     ) -> None:
         super().__init__(crew, kind, round_number, records)
-        self._quorum = quorum
+        self._needs_all = quorum is None
+        self._quorum = len(records) if quorum is None else quorum
         self._opened = crew.clock()
         self._deadline = deadline
         self._expected = expected
-        self._most = max(len(records), quorum)
+        self._most = max(len(records), self._quorum)
         self._tries: Counter[str] = Counter()
         self._retry_at: dict[str, float] = {}
 
@@ -49,9 +52,19 @@ class SitesStage(Stage):
             len(self.done) >= self._most or self._is_late() or not awaited
         ):
             return None
+        absent = self.records.keys() - self.done.keys() - self.crew.ready.keys()
+        if self._needs_all and (absent := absent - self.crew.preparing):
+            where = f"{listed(absent)} to return for {self._title().lower()}"
+            return where + way_on(self._expected - len(absent))
         if awaited:
-            return f"{self._title().lower()} at {listed(awaited)}"
+            is_held_up = self._needs_all and self._is_late()
+            advice = way_on(self._expected - len(awaited)) if is_held_up else ""
+            return f"{self._title().lower()} at {listed(awaited)}{advice}"
         self._check_hope()
+        if self._needs_all:
+            rest = self.records.keys() - self.done.keys()
+            advice = way_on(self._expected - len(rest)) if self.failures else ""
+            return f"{listed(rest)} to try {self._title().lower()} again{advice}"
         failed = f", and {listed(self.failures)} will try again" if self.failures else ""
         return f"another site: {len(self.done)} of a quorum of {self._quorum} have answered{failed}"
 
@@ -59,7 +72,7 @@ class SitesStage(Stage):
         trusted = set() if self._is_late() else self._awaited()
         shortfall = max(0, self._quorum - len(self.done) - len(trusted))
         rested = [site for site in self.failures if self.crew.clock() >= self._retry_at[site]]
-        outsiders = sorted(self.crew.idle.keys() - self.records.keys())
+        outsiders = [] if self._needs_all else sorted(self.crew.idle.keys() - self.records.keys())
         for site in (outsiders + rested)[:shortfall]:
             self.records.setdefault(site, 0)
             self.failures.pop(site, None)
@@ -79,12 +92,13 @@ class SitesStage(Stage):
     def _check_hope(self) -> None:
         """Repeated failures end the run: at once if no site succeeds, else at the deadline."""
         present = self.crew.ready.keys() | self.crew.preparing
-        broken = {site for site in self.failures if self._tries[site] > 1}
+        broken = {site for site in self.failures if self._tries[site] > 1} & present
         if not broken:
             return
-        is_short = max(self._expected, len(present)) - len(broken) < self._quorum
+        is_short = self._needs_all or self._expected - len(broken) < self._quorum
         is_everyone = not self.done and present <= broken
-        if is_everyone and (is_short or (present and self._is_late())):
+        if is_everyone and (is_short or self._is_late()):
             raise self._hopeless("failed at every site")
         if is_short and self._is_late():
-            raise self._hopeless(f"failed at too many sites for a quorum of {self._quorum}")
+            advice = way_on(min(self._quorum, self._expected - len(broken)))
+            raise self._hopeless(f"failed at too many sites for a quorum of {self._quorum}{advice}")

@@ -4,7 +4,7 @@ import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 
-from fedmix_common.errors import DivergedError, FedmixError, WorkerError
+from fedmix_common.errors import DivergedError, FedmixError, InputError, WorkerError
 from fedmix_server.rounds.crew import Attempt, Crew, Kind
 
 
@@ -48,9 +48,11 @@ class Stage(ABC):
 
     def _hopeless(self, summary: str) -> FedmixError:
         worker, error = min(self.failures.items())
-        diverged = all(isinstance(failure, DivergedError) for failure in self.failures.values())
         text = f"{self._title()} {summary}. On {worker}: {error}"
-        return DivergedError(text) if diverged else WorkerError(text)
+        for kind in (DivergedError, InputError):
+            if all(isinstance(failure, kind) for failure in self.failures.values()):
+                return kind(text)
+        return WorkerError(text)
 
     def _title(self) -> str:
         work = {"means": "Making means", "train": "Training", "evaluate": "Evaluation"}[self.kind]

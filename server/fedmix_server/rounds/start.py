@@ -6,6 +6,7 @@ from fedmix_server.rounds.crew import Crew
 from fedmix_server.rounds.stage import listed
 
 _STRAGGLER_SECONDS = 60.0
+_REDIAL_SECONDS = 3.0  # for sites that were dialling already
 
 
 class SettledWorkers:
@@ -43,27 +44,40 @@ class EnoughSites:
 
     def __init__(
         self,
-        clock: Callable[[], float],
+        crew: Crew,
         present: Callable[[], Collection[str]],
+        known: Collection[str],
         *,
+        size: int,
         quorum: int,
         patience: float,
     ) -> None:
-        self._clock = clock
-        self._present = present
-        self._quorum = quorum
-        self._patience = patience
-        self._give_up_at: float | None = None
+        self._crew, self._present, self._known = crew, present, known
+        self._size, self._quorum, self._patience = size, quorum, patience
+        self._quorate_at: float | None = None
 
     def obstacle(self, expected: int) -> str | None:
-        present = self._present()
-        count = f"{len(present)} of {expected} are here"
-        count += f" ({listed(present)})" if present else ""
-        if len(present) < self._quorum:
-            self._give_up_at = None
-            return f"sites: {count}, and at least {self._quorum} are needed"
-        if self._give_up_at is None:
-            self._give_up_at = self._clock() + self._patience
-        if len(present) >= expected or self._clock() >= self._give_up_at:
+        present, now = self._present(), self._crew.clock()
+        if len(present) >= self._size:
             return None
-        return f"sites: {count}; the rest have {self._patience:g} s, and may still join later"
+        loading = self._crew.preparing.difference(present)
+        here = {*present, *loading}
+        who = f"sites: {len(here)} of {self._size} are here"
+        who += f" ({listed(here)})" if here else ""
+        who += f", with {listed(loading)} loading data" if loading else ""
+        who += f", but not {listed(absent)}" if (absent := set(self._known) - here) else ""
+        if len(present) < self._quorum:
+            self._quorate_at = None
+            return who + (way_on(len(here)) if len(here) < self._quorum else "")
+        self._quorate_at = now if self._quorate_at is None else self._quorate_at
+        is_complete = len(present) >= expected and not loading
+        patience = min(self._patience, _REDIAL_SECONDS) if is_complete else self._patience
+        if now - self._quorate_at >= patience:
+            return None
+        return f"{who}; the rest have {patience:g} s, and may still join later"
+
+
+def way_on(sites: int) -> str:
+    """The end of a sentence that says whom a run is waiting for."""
+    advice = f"run the coordinator again with --set sites.quorum={sites}"
+    return f". To go on with fewer sites, {advice}" if sites > 0 else ""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -21,12 +22,19 @@ class RoundMetrics(BaseModel):
     accuracy: float | None = None  # on the coordinator's test set, or else pooled over the sites
     loss: float  # the clients' mean training loss
     test_loss: float | None = None
+    test_records: int | None = None  # behind `accuracy`
+    tested_at: Literal["coordinator", "sites"] | None = None
+    guessing: float | None = None  # the accuracy of knowing nothing about a record
     seconds: float
     clients: int
     participants: list[str]
     workers: list[str]
     sites: dict[str, SiteScore] = {}  # on each site's own held-out records
     sites_accuracy: float | None = None
+    absent: list[str] = []  # sites that the round closed without
+    unjoined: int = 0  # how many more are expected, and have not come yet
+    unscored: list[str] = []  # sites that have no part in `sites`
+    below_chance: list[str] = []  # sites at which a random answer would do better
     phase_seconds: dict[str, float] = {}  # means, train, aggregate, evaluate and record
     tensor_bytes: dict[str, int] = {}  # model and pool go out; update and means come in
 

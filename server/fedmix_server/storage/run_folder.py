@@ -1,12 +1,12 @@
 """A run's folder: what it holds, and whether an experiment may go on in it. It has no secrets."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from pydantic import Field
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from fedmix_common.data.schema import DataSchema
@@ -22,6 +22,7 @@ from fedmix_server.storage.header import (
     EXPERIMENT_FILE,
     INFO_FILE,
     RunHeader,
+    differences,
     read_experiment,
     read_header,
 )
@@ -33,12 +34,21 @@ _MODEL_FILE = "model.safetensors"
 _OWN_NAMES = (EXPERIMENT_FILE, METRICS_FILE, _MODEL_FILE, REPORT_FILE, "checkpoints", "details")
 
 
+class SiteEntry(BaseModel):
+    """A site that has taken part. Of a run that began in format 1, only its name is known."""
+
+    records: int = 0
+    marks: list[str] = []  # hashes by which its records are known again
+    holdout: str | None = None  # a hash of which records the model has not trained on
+
+
 class RunInfo(RunHeader):
     """`run.json`."""
 
-    fingerprint: str = ""  # of a benchmark's records and split
+    fingerprint: str = ""  # of a benchmark's records and split, or a sites run's test set
     platforms: list[str] = Field([])  # workers' kinds of device, threads, precision and versions
     data_schema: DataSchema | None = None
+    sites: dict[str, SiteEntry] = Field({})
 
 
 class RunFolder:
@@ -64,8 +74,9 @@ class RunFolder:
         raise InputError(f"The run in {self.path} has not started training.")
 
     def weights(self) -> dict[str, Tensor]:
-        """The final model, or the newest checkpoint's if the run has not finished."""
-        if self.info().state == "finished" and self._model.exists():
+        """The final model, also while it is being extended, or else the newest checkpoint's."""
+        self.info()
+        if self._model.exists():
             try:
                 return safetensors.torch.load_file(self._model)
             except safetensors.SafetensorError:
@@ -80,6 +91,12 @@ class RunFolder:
     def save_model(self, state: GlobalState) -> None:
         write_atomically(self._model, safetensors.torch.save(unpack(state.delivered)))
 
+    def end(self, state: str, error: str | None = None) -> None:
+        """The last report goes first, so that a crash leaves none rather than an outdated one."""
+        with suppress(OSError):
+            (self.path / REPORT_FILE).unlink()
+        self.update(state=state, error=error)
+
     def check_usable(self, experiment: Experiment) -> None:
         """Refuse a folder that holds anything which `experiment` would overwrite."""
         if not self._info.exists():
@@ -88,11 +105,15 @@ class RunFolder:
                     raise ConflictError(
                         f"{self.path} holds {name} but is not a run folder. Choose another --out."
                     )
-        elif self._has_results() and (changes := _changes(self.experiment(), experiment)):
+        elif self._has_results() and (changes := differences(self.experiment(), experiment)):
             raise ConflictError(
                 f"{self.path} holds another experiment: {'; '.join(changes)}. "
-                "Only rounds may be raised. Choose another --out for a new run."
+                "Only rounds may be raised, and keys of [sites] changed. "
+                "Choose another --out for a new run."
             )
+
+    def has_begun(self) -> bool:
+        return self._info.exists() and self._experiment.exists()
 
     def is_finished(self, experiment: Experiment) -> bool:
         return (
@@ -109,14 +130,15 @@ class RunFolder:
             if not self._has_results():
                 self._write_info(RunInfo(fingerprint=fingerprint))
                 self.details.clear()
-            elif self.info().fingerprint != fingerprint:
+            elif self.info().fingerprint not in (fingerprint, ""):
+                what = f"test set {experiment.data.path}" if experiment.is_sites_run else "data"
                 raise ConflictError(
-                    f"The data has changed since the run in {self.path} began. "
+                    f"The {what} has changed since the run in {self.path} began. "
                     "Restore it, or choose another --out."
                 )
             if not self.is_finished(experiment):
                 self._rewind()
-                self.update(state="unfinished", error=None)
+                self.update(state="unfinished", error=None, fingerprint=fingerprint)
                 write_atomically(self._experiment, to_toml(experiment))
             yield
 
@@ -145,12 +167,3 @@ class RunFolder:
 
     def _write_info(self, info: RunInfo) -> None:
         write_atomically(self._info, info.model_dump_json(indent=2) + "\n")
-
-
-def _changes(stored: Experiment, wanted: Experiment) -> list[str]:
-    old, new = stored.resolved(), wanted.resolved()
-    return [
-        f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}"
-        for key in old | new
-        if old.get(key) != new.get(key) and not (key == "rounds" and new[key] > old[key])
-    ]

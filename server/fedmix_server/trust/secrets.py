@@ -1,8 +1,8 @@
 """The secrets folder. Workers may see its top level; `private/` is the coordinator's alone."""
 
 import hashlib
-import re
 import secrets
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,8 +15,11 @@ from pydantic import BaseModel, Field, ValidationError
 from fedmix_common.errors import InputError, RefusedError, StorageError
 from fedmix_common.storage import write_atomically
 from fedmix_common.wire.address import Address
-from fedmix_common.wire.invite import FINISHED_MARK, NAME_PATTERN, Invite
+from fedmix_common.wire.invite import FINISHED_MARK, Invite
 from fedmix_server.trust.certificates import Identity, make_identity
+
+_LONGEST_NAME = 64
+_NAME_PUNCTUATION = " _.,-'&()\u2019\u00b7\u30fb\u200c\u200d"  # some scripts spell with joiners
 
 
 def _new_token() -> str:
@@ -82,7 +85,7 @@ class Secrets:
 
     def issue(self, name: str) -> Path:
         """Give a site its own invite. This ends the common one, and any that the name had."""
-        check_name(name)
+        check_name(name := unicodedata.normalize("NFC", name))
         if not self.probe_invite.exists():
             raise InputError("No coordinator has used this folder. Start `fedmix server` first.")
         with self._editing() as keys:
@@ -93,6 +96,7 @@ class Secrets:
         return self._named_invite(name)
 
     def revoke(self, name: str) -> None:
+        name = unicodedata.normalize("NFC", name)
         if not self._path.exists() or name not in self._read().named_tokens:
             raise InputError(
                 f"{name!r} has no invite of its own. To shut out a site that has the common "
@@ -154,8 +158,12 @@ def digest(secret: str) -> str:
 
 
 def check_name(name: str) -> None:
-    if not re.fullmatch(NAME_PATTERN, name):
+    """Names become file names, and stand in logs and commands."""
+    is_plain = all(
+        unicodedata.category(char)[0] in "LMN" or char in _NAME_PUNCTUATION for char in name
+    )
+    if not (is_plain and 0 < len(name) <= _LONGEST_NAME and (name[0].isalnum() or name[0] == "_")):
         raise InputError(
-            f"{name[:80]!r} cannot be a name. Use up to 64 letters, digits, spaces, dots and "
-            "dashes, and begin with a letter or digit."
+            f"{name[:80]!r} cannot be a name. Use up to {_LONGEST_NAME} letters, digits, spaces "
+            "and . , - ' & ( ), and begin with a letter or digit."
         )

@@ -1,0 +1,154 @@
+"""What the last release stored, made by that release itself and opened by today's code."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_wine
+
+from fedmix_common.experiment import load_experiment, parse_settings, preset_names
+from fedmix_common.experiment.format_1 import with_format_1_defaults
+from fedmix_common.experiment.loading import from_keys
+from fedmix_server.storage.run_folder import RunFolder
+from support.federation import eventually, model_hash
+
+pytestmark = pytest.mark.slow
+RELEASE = "6b6c1fa"
+SITES = ["east", "north", "west"]
+
+
+class Version:
+    """The command line of one version, in one folder that stands for every machine."""
+
+    def __init__(self, source, root):
+        self._root, self.started = root, []
+        packages = [source / part for part in ("", "common", "server", "client")]
+        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, packages))}
+
+    def start(self, *words, machine="coordinator", program=("-m", "fedmix")):
+        process = subprocess.Popen(
+            [sys.executable, "-P", *program, *map(str, words)],
+            cwd=self._root,
+            env=self._environment | {"XDG_STATE_HOME": str(self._root / "state" / machine)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.started.append(process)
+        return process
+
+    def run(self, *words, **options):
+        return output_of(self.start(*words, **options))
+
+
+def output_of(process):
+    out, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return out
+
+
+@pytest.fixture
+def versions(tmp_path, tmp_path_factory, pytestconfig):
+    source = tmp_path_factory.mktemp("release")
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=pytestconfig.rootpath)
+    subprocess.run(["tar", "-x"], input=archive, cwd=source, check=True)
+    old, new = Version(source, tmp_path), Version(pytestconfig.rootpath, tmp_path)
+    where = old.run("import fedmix_server; print(fedmix_server.__file__)", program=["-c"])
+    assert Path(where.strip()).is_relative_to(source)
+    yield old, new
+    for process in old.started + new.started:
+        process.kill()
+
+
+def write_wines(root):
+    wines = load_wine()
+    header = ",".join([*wines.feature_names, "label"])
+    rows = np.column_stack([wines.data, wines.target])
+    for n, name in enumerate(SITES):
+        np.savetxt(root / f"{name}.csv", rows[n::3], "%g", ",", header=header, comments="")
+
+
+def federate(version, root, port, rounds, *, invite=False):
+    settings = ["data.source=sites", "partition.clients=3", f"rounds={rounds}"]
+    places = ["--out=run", "--secrets=keys", f"--listen=127.0.0.1:{port}"]
+    (root / "keys/finished").unlink(missing_ok=True)
+    server = version.start("server", *(f"--set={each}" for each in settings), *places)
+    if invite:
+        eventually((root / "keys/invite.json").exists, 120)
+        for name in SITES:
+            version.run("invite", "keys", name)
+            shutil.copy(root / f"keys/private/invites/{name}.json", root)
+    sites = [
+        version.start(
+            "client", f"--invite={name}.json", f"--data={name}.csv", "--threads=1", machine=name
+        )
+        for name in SITES
+    ]
+    for process in (server, *sites):
+        output_of(process)
+    return model_hash(root / "run"), [each.sites for each in RunFolder(root / "run").metrics]
+
+
+def test_a_sites_run_opens_and_goes_on_as_the_release_would_have(versions, tmp_path):
+    old, new = versions
+    write_wines(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    federate(old, tmp_path, port, 3, invite=True)
+    for command in ("evaluate", "predict"):
+        wanted = old.run(command, "run", "west.csv")
+        assert new.run(command, "run", "west.csv").startswith(wanted.rstrip())
+    assert json.loads(new.run("status", "run", "--json"))["state"] == "finished"
+    new.run("report", "run")
+
+    for stored in ("run", "state", "keys"):
+        shutil.copytree(tmp_path / stored, tmp_path / f"{stored}.kept")
+    wanted = federate(old, tmp_path, port, 6)
+    for stored in ("run", "state", "keys"):
+        shutil.rmtree(tmp_path / stored)
+        shutil.copytree(tmp_path / f"{stored}.kept", tmp_path / stored)
+    assert federate(new, tmp_path, port, 6) == wanted
+    assert [sorted(scores) for scores in wanted[1]] == [SITES] * 6
+    assert len(list(tmp_path.glob("state/*/fedmix/ledger/*"))) == 3  # no site released again
+
+    shutil.rmtree(tmp_path / "run")
+    shutil.copytree(tmp_path / "run.kept", tmp_path / "run")
+    shutil.rmtree(tmp_path / "state/west")
+    assert sorted(federate(new, tmp_path, port, 4)[1][-1]) == ["east", "north"]
+
+
+def test_a_sweep_goes_on_under_its_stored_defaults(versions, tmp_path):
+    old, new = versions
+    write_wines(tmp_path)
+    (tmp_path / "sweep.toml").write_text(
+        'methods = ["fedmix"]\n[set]\nrounds = 2\npartition = { kind = "iid", clients = 2 }\n'
+        'data = { source = "files", path = "west.csv" }'
+    )
+    old.run("sweep", "sweep.toml", "--out=sweep")
+    new.run("sweep", "sweep.toml", "--out=sweep", "--set=seeds=[0, 1]", "--set=rounds=3")
+    for seed in (0, 1):
+        folder = RunFolder(tmp_path / f"sweep/fedmix/seed-{seed}")
+        assert (folder.experiment().train.lr, folder.metrics.count()) == (0.05, 3)
+
+
+def test_every_command_can_be_read_as_the_release_read_it(versions):
+    additions = [
+        *([], ["recipe=tuned"], ["method.name=fedavg"], ["train.momentum=0.5"]),
+        *(["means.cutoff=0"], ["means.group_size=20"], ["data.source=files"]),
+        *(["data.source=sites"], ["data.source=sites", "aggregate.rule=median"]),
+    ]
+    commands = [(preset, more) for preset in preset_names() for more in additions]
+    program = (
+        "import json; from fedmix_common.experiment import *; print(json.dumps(["
+        f"load_experiment(p, parse_settings(more)).resolved() for p, more in {commands!r}]))"
+    )
+    stored = json.loads(versions[0].run(program, program=["-c"]))
+    for (preset, more), wanted in zip(commands, stored, strict=True):
+        former = with_format_1_defaults(load_experiment(preset, parse_settings(more)))
+        assert former.resolved() == from_keys(wanted).resolved(), (preset, more)
