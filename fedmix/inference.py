@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,14 @@ from torch import Tensor, nn
 
 from fedmix_common import evaluation
 from fedmix_common.data.files import DataSource, read_labelled, read_unlabelled
+from fedmix_common.data.files.reading import with_reading_keys
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
+from fedmix_common.experiment import Experiment
 from fedmix_common.models import ModelFactory, build_model, resolve_factory
 from fedmix_server.storage.run_folder import RunFolder
 
+_Settings = Mapping[str, Any] | None
 _FORMULA = re.compile(r"(?!-\d+$)\s*[=+\-@]|[\t\r]")
 
 
@@ -34,27 +38,43 @@ def load_model(run_dir: Path | str, model: str | ModelFactory | None = None) -> 
     Its `read_inputs(path or Dataset)` makes such inputs, and `class_names` names its outputs.
     A custom `model` is named here, never by the folder, which may be a stranger's.
     """
-    module, schema = _trained(RunFolder(run_dir), model)
+    folder = RunFolder(run_dir)
+    module, schema = _trained(folder, model)
     module.register_forward_pre_hook(partial(_standardise, schema))
-    vars(module).update(class_names=schema.classes, read_inputs=partial(_read_inputs, schema))
+    read_inputs = partial(_read_inputs, folder.experiment(), schema)
+    vars(module).update(class_names=schema.classes, read_inputs=read_inputs)
     return module
 
 
 def evaluate(
-    run_dir: Path | str, data: DataSource | str, model: str | ModelFactory | None = None
+    run_dir: Path | str,
+    data: DataSource | str,
+    model: str | ModelFactory | None = None,
+    *,
+    settings: _Settings = None,
 ) -> evaluation.Score:
-    """The score on labelled records; on the test part only, if there is a train part too."""
+    """The score on labelled records; on the test part only, if there is a train part too.
+
+    `settings` say how the files were saved, where that differs from the run's own.
+    """
     folder = RunFolder(run_dir)
+    experiment = _for_reading(folder.experiment(), settings)
     module, schema = _trained(folder, model)
-    return evaluation.evaluate(module, schema, read_labelled(data, folder.experiment(), schema))
+    return evaluation.evaluate(module, schema, read_labelled(data, experiment, schema))
 
 
 def predict(
-    run_dir: Path | str, data: DataSource | str, model: str | ModelFactory | None = None
+    run_dir: Path | str,
+    data: DataSource | str,
+    model: str | ModelFactory | None = None,
+    *,
+    settings: _Settings = None,
 ) -> list[Prediction]:
     """One prediction for each input, in order. Labels in the data are not read."""
-    module, schema = _trained(RunFolder(run_dir), model)
-    contents, share = read_unlabelled(data, schema)
+    folder = RunFolder(run_dir)
+    experiment = _for_reading(folder.experiment(), settings)
+    module, schema = _trained(folder, model)
+    contents, share = read_unlabelled(data, experiment.data, schema)
     best = [logits.softmax(1).max(1) for logits in evaluation.logits_of(module, schema, share)]
     indices = torch.cat([batch.indices for batch in best]).tolist()
     confidences = torch.cat([batch.values for batch in best]).tolist()
@@ -105,5 +125,13 @@ def _standardise(schema: DataSchema, module: nn.Module, inputs: tuple[Any, ...])
     return schema.standardise(x)
 
 
-def _read_inputs(schema: DataSchema, data: DataSource | str) -> Tensor:
-    return read_unlabelled(data, schema)[1].records.x
+def _read_inputs(
+    experiment: Experiment, schema: DataSchema, data: DataSource | str, settings: _Settings = None
+) -> Tensor:
+    return read_unlabelled(data, _for_reading(experiment, settings).data, schema)[1].records.x
+
+
+def _for_reading(experiment: Experiment, settings: _Settings) -> Experiment:
+    return experiment.model_copy(
+        update={"data": with_reading_keys(experiment.data, settings or {})}
+    )

@@ -34,7 +34,11 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
     benchmark = load_benchmark(experiment, Path(path) if path else None)
     schema, clients = benchmark.schema, benchmark.clients
     sizes = sorted(map(len, clients.values()))
-    yield f"Inputs: {_layout(schema)}"
+    yield f"Inputs: {schema.summary}" + (" in 16 bits" if schema.deep else "")
+    for column in schema.columns:
+        values = column.categories
+        kind = "(number)" if values is None else f"(category): one of {listed(values)}"
+        yield f"  {column.name!r} {kind}"
     if schema.label:
         yield f"Label: {schema.label!r}"
     yield f"Classes: {listed(schema.classes, _ROWS_SHOWN)}"
@@ -84,6 +88,7 @@ def inspect_site(
 
 def _description(site: SiteDescription) -> Iterator[str]:
     yield f"Inputs: {site.summary}" + (f" of shape {site.shape}" if site.pixels else "")
+    yield from ["  in 16 bits, of which they use too few for 8 to do"] if site.deep else []
     yield f"Training records: {site.records}"
     if site.label:
         yield f"Label: {site.label!r}"
@@ -101,12 +106,6 @@ def _description(site: SiteDescription) -> Iterator[str]:
 
 def _scale(scale: Scale) -> str:
     return f"mean {scale[0]:.10g}, standard deviation {scale[1]:.10g}"
-
-
-def _layout(schema: DataSchema) -> str:
-    if schema.columns:
-        return f"columns {listed((column.name for column in schema.columns), _ROWS_SHOWN)}"
-    return schema.summary
 
 
 def _no_means(experiment: Experiment) -> str:

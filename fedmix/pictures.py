@@ -17,7 +17,8 @@ def in_stored_units(x: Tensor, schema: DataSchema) -> Tensor:
 
 def as_images(x: Tensor, schema: DataSchema) -> list[Image.Image]:
     """One RGB image for each input, which is in stored units."""
-    low, high = schema.bounds or (float(x.min()), float(x.max()))
+    bounds = None if schema.deep else schema.bounds  # deep images use a sliver of theirs
+    low, high = bounds or (float(x.min()), float(x.max()))
     pixels = ((x - low) / (high - low or 1)).clamp(0, 1).mul(255).round().byte()
     if pixels.shape[1] not in (1, 3):
         pixels = pixels.flatten(1, 2).unsqueeze(1)  # the channels, one above the other

@@ -7,10 +7,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fedmix.cli import options
+from fedmix.cli.console import show_log
 from fedmix_client.site.policy import SitePolicy
 
 Inputs = Annotated[
     Path, Argument(metavar="PATH", help="A folder of images, a table, an .npz or LEAF JSON.")
+]
+Reading = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="How the file was saved, as data.encoding=cp1252."),
 ]
 
 
@@ -28,6 +33,7 @@ def inspect(
     """Show how the data splits and what is shared; with --data, all that a site would send."""
     from fedmix.inspection import inspect_benchmark, inspect_site
 
+    show_log()
     policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
     if data is not None:
         as_site = [*(settings or ()), "data.source=sites"]
@@ -38,18 +44,27 @@ def inspect(
     print("\n".join(lines))  # at once, so that the files are written even if a pipe closes
 
 
-def evaluate(run_dir: options.RunDir, path: Inputs, model: options.Model = None) -> None:
+def evaluate(
+    run_dir: options.RunDir, path: Inputs, model: options.Model = None, settings: Reading = None
+) -> None:
     """Score a run's model on labelled records."""
     from fedmix import inference
+    from fedmix_common.experiment import parse_settings
 
-    score = inference.evaluate(run_dir, path, model)
+    show_log()
+    score = inference.evaluate(run_dir, path, model, settings=parse_settings(settings or ()))
     print(
         f"accuracy {score.accuracy:.4f} ({score.correct} of {score.records}), loss {score.loss:.4f}"
     )
 
 
-def predict(run_dir: options.RunDir, path: Inputs, model: options.Model = None) -> None:
+def predict(
+    run_dir: options.RunDir, path: Inputs, model: options.Model = None, settings: Reading = None
+) -> None:
     """Print the predicted class of each input, as CSV."""
     from fedmix import inference
+    from fedmix_common.experiment import parse_settings
 
-    inference.write_predictions(inference.predict(run_dir, path, model), sys.stdout)
+    show_log()
+    rows = inference.predict(run_dir, path, model, settings=parse_settings(settings or ()))
+    inference.write_predictions(rows, sys.stdout)

@@ -12,15 +12,9 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from fedmix_common.data.files import read_for_benchmark, read_labelled, save_dataset
 from fedmix_common.errors import InputError
-from fedmix_common.experiment import load_experiment
+from support.own_files import experiment
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
-
-
-def experiment(seed=0, **data):
-    return load_experiment(
-        "demo", {"seed": seed, "data": {"source": "files", "holdout": 0.01, **data}}
-    )
 
 
 def save(image, path, **options):

@@ -107,3 +107,25 @@ def test_inspecting_a_benchmark_shows_its_split_and_means(tmp_path):
     assert np.count_nonzero(labels, axis=1).tolist() == [2] * 20
     with Image.open(tmp_path / "means.png") as sheet:
         assert sheet.size == (12 * (5 * 9 - 1), 12 * (4 * 9 - 1))
+
+
+def test_a_file_to_predict_on_may_be_saved_in_its_own_way(tmp_path):
+    path, run = tmp_path / "new.csv", finished_run(tmp_path, TABLE)
+    path.write_text("50;90,000;high\n50;110,000;high\n", "utf-16")
+    columns = ["age", "dose", "result"]
+    saved = {"data.encoding": "utf-16", "data.columns": columns, "data.decimal": ","}
+    rows = inference.predict(run, path, make, settings=saved)
+    assert [row.prediction for row in rows] == ["=low()", "high"]
+    assert inference.evaluate(run, path, make, settings=saved).correct == 1
+    inputs = inference.load_model(run, make).read_inputs(path, saved)
+    assert inputs.tolist() == [[90, 50], [110, 50]]
+    with pytest.raises(InputError, match=r"'data\.label' cannot be set here"):
+        inference.predict(run, path, make, settings={"data.label": "age"})
+
+
+def test_inspecting_a_table_lists_each_columns_kind(tmp_path):
+    (tmp_path / "t.csv").write_text("dose,town,label\n" + "1,Oslo,x\n2,Bern,y\n" * 20)
+    data = {"source": "files", "path": str(tmp_path / "t.csv")}
+    experiment = load_experiment("demo", {"data": data, "partition.kind": "iid"})
+    lines = list(inspect_benchmark(experiment, tmp_path))
+    assert lines[1:3] == ["  'dose' (number)", "  'town' (category): one of 'Bern', 'Oslo'"]

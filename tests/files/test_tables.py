@@ -5,7 +5,7 @@ import pytest
 
 from fedmix_common.data.files import read_for_benchmark, read_labelled
 from fedmix_common.errors import InputError
-from fedmix_common.experiment import load_experiment
+from support.own_files import experiment
 
 CLEAN = """\
 dose,city,label
@@ -16,10 +16,6 @@ dose,city,label
 """
 EXPECTED = [[1.5, 0, 1], [1234.25, 1, 0], [(1.5 + 1234.25 - 3) / 3, 1, 0], [-3, 0, 1]]
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
-
-
-def experiment(**data):
-    return load_experiment("demo", {"data": {"source": "files", "holdout": 0.01, **data}})
 
 
 def read(tmp_path, content, name="table.csv", **data):
@@ -65,7 +61,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
         ('a,label\n"1,234",x\n7,y\n', r"row 2, column 'a': '1,234' may hold a decimal mark"),
         ("a;label\n7;x\n\n1.234;y\n", r"row 4, column 'a': '1.234' may hold a decimal mark"),
         ("a,label\n1,x\n2,y\n<5,y\n", r"row 4, column 'a': '<5' is not a plain number"),
-        ("a,label\n10%,x\n20%,y\n", r"row 2, column 'a': '10%' is not a plain number"),
+        ("a,label\n10%,x\n20,y\n", r"row 2, column 'a': '10%' is not a plain number"),
         ("a,label\n1,x\ninf,y\n", r"row 3, column 'a': 'inf' is too large"),
         ("a,label\n1,x\n2,NA\n", r"row 3, column 'label': 'NA' is no label"),
         ("a,label\n1,x\n2,y\n3,Total\n", r"row 4, .* row of totals"),

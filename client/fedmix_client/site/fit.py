@@ -21,6 +21,13 @@ def check_fit(site: SiteDescription, schema: DataSchema, data: Data) -> None:
         fits = (site.kind, site.shape, ()) == (schema.kind, schema.input_shape, schema.columns)
     if not fits:
         raise InputError(f"This site holds {site.summary}, but the run is on {schema.summary}.")
+    if data.spellings == "different" and (
+        merged := absent(site.classes, schema.classes, "different")
+    ):
+        raise InputError(
+            f"This site keeps spellings apart, but the run has no class spelled {listed(merged)}. "
+            "data.spellings=different must be in the coordinator's experiment too."
+        )
     if site.columns:
         _check_columns(site, schema, data)
     _check_units(site, schema)
@@ -57,6 +64,7 @@ def _check_limits(schema: DataSchema) -> None:
         and all(std > 0 for std in schema.std)
         and (not schema.columns or shape == (sum(column.width for column in schema.columns),))
         and len({key_of(column.name) for column in schema.columns}) == len(schema.columns)
+        and (not schema.deep or schema.holds_pixels)
         and (schema.kind != "image" or len(shape) == 3)
         and (not schema.holds_pixels or (shape[0] in (1, 3) and max(shape) <= MAX_IMAGE_SIDE))
     )
@@ -78,7 +86,7 @@ def _check_columns(site: SiteDescription, schema: DataSchema, data: Data) -> Non
         kind, own = "number" if column.categories is None else "category", ours[key]
         if own.kind not in (kind, "empty"):
             raise InputError(f"Column {own.name!r} is a {own.kind} here, but a {kind} in the run.")
-        unknown = absent(own.categories, column.categories or ())
+        unknown = absent(own.categories, column.categories or (), data.spellings)
         if unknown and key not in by_key(data.categories):
             raise InputError(
                 f"Column {own.name!r} holds {listed(unknown)} here, but the run knows only "

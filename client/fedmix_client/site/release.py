@@ -31,7 +31,7 @@ class Release:
         check_size(len(self.means), schema)
         x = self.means.x
         if schema.columns:
-            x = _rearranged(x, positions(_features(schema), _features(self.layout)))
+            x = _rearranged(x, _places(schema, self.layout))
         elif schema.holds_pixels:
             x = _resized(x, schema.input_shape)
         if schema.kind != "text":
@@ -66,8 +66,17 @@ def check_size(groups: int, schema: DataSchema) -> None:
         )
 
 
-def _features(schema: DataSchema) -> list[str]:
-    return [repr((key_of(name), value and key_of(value))) for name, value in schema.features]
+def _places(schema: DataSchema, layout: DataSchema) -> np.ndarray:
+    """Where each input of the run is among the site's, or -1."""
+    ours, theirs = (
+        [(key_of(name), value) for name, value in some.features] for some in (layout, schema)
+    )
+    exact = {feature: place for place, feature in enumerate(ours)}
+    # A value that the run has as it is spelled, such as 038, stands for no other, such as 38.
+    loose = {(key, v and key_of(v)): exact[key, v] for key, v in sorted(exact.keys() - set(theirs))}
+    return np.array(
+        [exact.get((key, v), loose.get((key, v and key_of(v)), -1)) for key, v in theirs], int
+    )
 
 
 def _rearranged(x: Tensor, places: np.ndarray) -> Tensor:

@@ -12,7 +12,7 @@ from fedmix_common.data.description import (
     Scale,
     SiteDescription,
 )
-from fedmix_common.data.names import absent, by_key, distinct, key_of, listed, tidy
+from fedmix_common.data.names import absent, by_key, distinct, equal_numbers, key_of, listed, tidy
 from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
@@ -22,6 +22,7 @@ __all__ = ["SiteDescription", "agree"]
 
 _Sites = Mapping[str, SiteDescription]
 _CLIP = 20.0  # standard deviations; a mistyped 9999 must not make training diverge
+_OTHER_DEPTH = 3  # a ratio of spreads; 14 bits in a 16-bit file make it 4
 _OTHER_UNITS = 50  # a ratio of spreads that no difference between photos explains
 
 
@@ -61,13 +62,16 @@ def agree(descriptions: _Sites, experiment: Experiment) -> DataSchema:
         columns=columns,
         label=first.label,
         clip=_CLIP if is_tamed else None,
+        deep=_is_deep(sites),
     )
 
 
-def declared_names(names: Sequence[str | int], key: str) -> tuple[str, ...]:
-    if len(distinct(names)) < len(names):
-        raise InputError(f"{key} lists a name twice.")
-    return tuple(tidy(name) for name in names)
+def declared_names(
+    names: Sequence[str | int], key: str, spellings: str | None = None
+) -> tuple[str, ...]:
+    if len(distinct(names, spellings)) < len(names):
+        raise InputError(f"{key} lists a name twice. If they differ, set data.spellings=different.")
+    return tuple(tidy(name, spellings) for name in names)
 
 
 def declared_bounds(data: Data, column: str = "") -> tuple[float, float] | None:
@@ -90,9 +94,9 @@ def _classes(sites: _Sites, data: Data) -> tuple[str, ...]:
         _same(named, "use different symbols", lambda site: repr("".join(site.classes)))
         return next(iter(named.values())).classes
     if data.classes:
-        classes = declared_names(data.classes, "data.classes")
+        classes = declared_names(data.classes, "data.classes", data.spellings)
         for name, site in named.items():
-            if unknown := absent(site.classes, classes):
+            if unknown := absent(site.classes, classes, data.spellings):
                 raise InputError(
                     f"{name!r} has classes that data.classes lacks: {listed(unknown)}."
                 )
@@ -103,7 +107,7 @@ def _classes(sites: _Sites, data: Data) -> tuple[str, ...]:
             "label their records differently (if that is right, list all in data.classes)",
             lambda site: "numbers" if all(map(str.isdigit, site.classes)) else "names",
         )
-        classes = distinct(name for site in named.values() for name in site.classes)
+        classes = _united("The classes", (site.classes for site in named.values()), data)
     if len(classes) > MAX_CLASSES:
         raise InputError(f"There are {len(classes)} classes; the limit is {MAX_CLASSES}.")
     if len(classes) < 2:
@@ -121,6 +125,28 @@ def _shape(sites: _Sites, data: Data) -> tuple[int, ...]:
     channels, heights, widths = zip(*shapes, strict=True)
     height, width = statistics.median_high(heights), statistics.median_high(widths)
     return max(channels), data.image_size or height, data.image_size or width
+
+
+def _is_deep(sites: _Sites) -> bool:
+    """Dim 16-bit images are scaled by their statistics, which must then suit every site."""
+    deep = {name: site for name, site in sites.items() if site.deep}
+    if not deep:
+        return False
+    spreads = [site.scales[0][1] for site in deep.values() if site.scales]
+    if not spreads:
+        cause = "no statistics say by how much"
+    elif others := [
+        name
+        for name, site in sites.items()
+        if site.scales and site.scales[0][1] > _OTHER_DEPTH * max(spreads)
+    ]:
+        cause = f"those at {listed(others)} use far more"
+    else:
+        return True
+    raise InputError(
+        f"The 16-bit images at {listed(deep)} use only part of their range, and {cause}. "
+        "Say how many bits they use, such as with --set data.bit_depth=12."
+    )
 
 
 def _check_units(sites: _Sites) -> None:
@@ -162,7 +188,7 @@ def _categories(
     name: str, parts: Mapping[str, ColumnDescription], data: Data
 ) -> tuple[str, ...] | None:
     if declared := by_key(data.categories).get(key_of(name)):
-        return declared_names(declared, f"data.categories for {name!r}")
+        return declared_names(declared, f"data.categories for {name!r}", data.spellings)
     numeric = [site for site, part in parts.items() if part.kind == "number"]
     textual = {site: part.categories for site, part in parts.items() if part.kind == "category"}
     if not textual:
@@ -179,7 +205,17 @@ def _categories(
                 f"Column {name!r} holds {listed(ours)} at {one!r} but {listed(theirs)} at "
                 f"{other!r}. {advice}"
             )
-    return distinct(value for values in textual.values() for value in values)
+    return _united(f"The values of column {name!r}", textual.values(), data)
+
+
+def _united(what: str, lists: Iterable[Sequence[str]], data: Data) -> tuple[str, ...]:
+    names = distinct((name for names in lists for name in names), data.spellings)
+    if not data.spellings and (equal := equal_numbers(names)):
+        raise InputError(
+            f"{what} include {listed(equal)}. Say whether equal numbers are one value: "
+            "--set data.spellings=same, or different."
+        )
+    return names
 
 
 def _pooled(parts: Iterable[tuple[int, Scale]], bounds: tuple[float, float] | None) -> Scale:

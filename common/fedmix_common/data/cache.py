@@ -14,7 +14,7 @@ from torch import Tensor
 from fedmix_common.errors import InputError, StorageError
 from fedmix_common.storage import cache_dir
 
-_VERSION = 1  # raise it when a reader's output changes
+_VERSION = 2  # raise it when a reader's output changes
 
 
 def cached_arrays(key: str, build: Callable[[Path], None]) -> Path:
@@ -65,7 +65,7 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
         build(partial)
         (partial / ".sizes").write_text(_sizes(partial))
         for file in filter(Path.is_file, partial.iterdir()):
-            with file.open("rb") as stream:
+            with file.open("r+b") as stream:  # Windows syncs only what is open for writing
                 os.fsync(stream.fileno())
         partial.rename(folder)
     finally:

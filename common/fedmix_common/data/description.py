@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from fedmix_common import limits
 from fedmix_common.data.names import key_of
 from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, MAX_VALUE
 
@@ -36,10 +37,11 @@ class SiteDescription(_Message):
     kind: Literal["image", "array", "text"]
     shape: tuple[Annotated[int, Field(ge=1)], ...] = Field((), max_length=8)  # none for a table
     pixels: bool = False  # images with values from 0 to 255, which can be resized
+    deep: bool = False  # 16-bit images with levels that 8 bits would lose
     records: int = Field(ge=1, le=10**9)  # those that the site trains on
     classes: tuple[_Name, ...] = Field((), max_length=MAX_CLASSES)
     scales: tuple[Scale, ...] = ()  # one for each entry of an input's first axis, or none
-    columns: tuple[ColumnDescription, ...] = Field((), max_length=10_000)
+    columns: tuple[ColumnDescription, ...] = Field((), max_length=limits.TABLE_COLUMNS)
     label: _Name | None = None
 
     @property
@@ -61,6 +63,8 @@ class SiteDescription(_Message):
             self.pixels and self.kind != "image"
         ):
             raise ValueError("an image's shape is (channels, height, width)")
+        if self.deep and not self.pixels:
+            raise ValueError("only images are deep")
         if self.pixels and (self.shape[0] not in (1, 3) or max(self.shape) > MAX_IMAGE_SIDE):
             raise ValueError(f"an image has 1 or 3 channels, and sides up to {MAX_IMAGE_SIDE}")
         if self.scales and (len(self.scales),) != self.shape[:1]:

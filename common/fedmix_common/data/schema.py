@@ -42,6 +42,8 @@ class DataSchema(BaseModel):
     label: str | None = None
     # Standardised values are clamped to this size, where the scales leave out extreme values.
     clip: float | None = None
+    # For 16-bit images with levels that 8 bits would lose: pixels keep their fractions.
+    deep: bool = False
 
     @property
     def holds_pixels(self) -> bool:

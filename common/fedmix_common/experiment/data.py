@@ -14,6 +14,19 @@ MAX_IMAGE_SIDE = 1024
 MAX_CLASSES = 10_000
 MAX_VALUE = 1e30  # leaves room for sums in float32
 
+# These say only how a file was saved, so each site, and each file to predict on, may have its own.
+READING_KEYS = (
+    "data.encoding",
+    "data.columns",
+    "data.sheet",
+    "data.decimal",
+    "data.missing",
+    "data.unlabelled",
+    "data.spellings",
+    "data.class_level",
+    "data.bit_depth",
+)
+
 
 def _ascending(pair: list[float]) -> list[float]:
     if len(pair) != 2 or not -MAX_VALUE <= pair[0] < pair[1] <= MAX_VALUE:
@@ -21,6 +34,15 @@ def _ascending(pair: list[float]) -> list[float]:
     return pair
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("use the name of an encoding, such as cp1252 or utf-16") from None
+    return name
+
+
+_Encoding = Annotated[str, AfterValidator(_known_encoding)]
 _Bounds = Annotated[list[float], AfterValidator(_ascending)]
 _Names = Annotated[list[str | int], Field(max_length=MAX_CLASSES)]
 
@@ -54,6 +76,26 @@ class Data(Section):
     """The values of categorical columns, by column. By default they come from the data."""
     bounds: Annotated[_Bounds | dict[str, _Bounds] | None, _OWN_FILES] = None
     """`[lowest, highest]` of every number, or by column. A privacy budget clips to them."""
+    layout: Annotated[Literal["images", "signals", "volumes"] | None, _OWN_FILES] = None
+    """What arrays hold: `signals` of (channels, time), `volumes`, or by default `images`."""
+    encoding: Annotated[_Encoding | None, _OWN_FILES] = None
+    """The encoding of text files, such as `cp1252` or `utf-16`. By default it is UTF-8."""
+    columns: Annotated[list[str] | None, _OWN_FILES] = None
+    """The names of a table's columns, if it has no header row. `[]` says that it has one."""
+    sheet: Annotated[str | None, _OWN_FILES] = None
+    """The sheet to read, if a workbook has several."""
+    decimal: Annotated[Literal[".", ","] | None, _OWN_FILES] = None
+    """The decimal mark, if a table's numbers do not show it."""
+    missing: Annotated[_Names | None, _OWN_FILES] = None
+    """Cells that count as empty, besides `NA`, `?` and the like."""
+    unlabelled: Annotated[Literal["refuse", "skip"] | None, _OWN_FILES] = None
+    """`skip` leaves out a table's rows that have no label. By default they are refused."""
+    spellings: Annotated[Literal["same", "different"] | None, _OWN_FILES] = None
+    """Whether `38`, `038` and `38.0`, or `a` and `A`, are the `same` name or `different` ones."""
+    class_level: Annotated[int | None, _OWN_FILES] = Field(None, ge=1)
+    """Which folder in an image's path is its class: 1 for the top one, below any train or test."""
+    bit_depth: Annotated[int | None, _OWN_FILES] = Field(None, ge=8, le=16)
+    """How many bits 16-bit images use, such as 12. They are then scaled to match 8-bit ones."""
     holdout: float = Field(0.2, gt=0, lt=1)
     """The share of records held out for testing, where the data has no test set of its own."""
     validation: Annotated[float, _BENCHMARK] = Field(0.0, ge=0, lt=1)

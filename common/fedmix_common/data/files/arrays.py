@@ -7,36 +7,45 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
+from fedmix_common.data.description import MAX_INPUT_VALUES
 from fedmix_common.data.files.contents import (
     BATCH_VALUES,
     Array,
     Contents,
     Inputs,
-    Named,
     Request,
+    check_records,
 )
+from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.pictures import as_pixels, natural_shape
 from fedmix_common.data.files.scratch import scratch_file
+from fedmix_common.data.files.spellings import checked_names
 from fedmix_common.data.names import listed
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import MAX_VALUE
 
 _CHANNELS = (1, 3)
+_AXES = {"signals": ("time",), "volumes": ("depth", "height", "width")}
 
 
 class Arrays(Inputs):
-    def __init__(self, parts: dict[str, Array]) -> None:
+    def __init__(self, parts: dict[str, Array], layout: str | None) -> None:
         """`parts` holds each file's inputs by its name."""
         for name, x in parts.items():
             if x.dtype.kind not in "buif" or not x.size or not x.ndim:
                 raise InputError(f"{name}: x must hold numbers, but is {x.dtype} of {x.shape}.")
-        self._parts = {name: _channels_first(x) for name, x in parts.items()}
+            if math.prod(x.shape[1:]) > MAX_INPUT_VALUES and x.dtype != np.uint8:
+                raise InputError(
+                    f"{name}: an input has shape {x.shape[1:]}; the limit is "
+                    f"{MAX_INPUT_VALUES:,} values."
+                )
+        self._parts = {name: _channels_first(name, x, layout) for name, x in parts.items()}
         layouts = {(x.shape[1:], x.dtype == np.uint8) for x in self._parts.values()}
         if len(layouts) > 1:
             raise InputError(f"The inputs in {listed(parts)} differ in shape or type.")
@@ -57,6 +66,8 @@ class Arrays(Inputs):
         resize = self.pixels and schema.holds_pixels and self._shape != shape
         if schema.columns or schema.kind == "text":
             raise InputError("The run's inputs are not arrays: they have named columns or text.")
+        if schema.deep:
+            raise InputError("The run's inputs are not arrays: they are 16-bit image files.")
         if not (self._shape == shape or is_flat or resize):
             raise InputError(f"The inputs have shape {self._shape}, but the run's have {shape}.")
         largest, step = 0.0, max(1, BATCH_VALUES // math.prod(self._shape))
@@ -92,14 +103,16 @@ def read_npz(root: Path, files: list[Path], request: Request) -> Contents:
                     )
                 parts[str(file)] = x = _mapped(file, archive, f"{keys['x']}.npy")
                 if request.labelled:
+                    y = _mapped(file, archive, f"{keys['y']}.npy")
                     classes = arrays[keys["classes"]] if "classes" in keys else None
-                    labels += label_names(arrays[keys["y"]], classes, len(x), str(file))
+                    labels += label_names(y, classes, len(x), str(file))
         except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(
                 f"Cannot read {file} as an .npz of plain numbers or text: {error}"
             ) from None
     sizes = [len(x) for x in parts.values()]
-    return Contents(Arrays(parts), Named.of(labels) if request.labelled else None, sizes)
+    named = checked_names(labels, str(root), request) if request.labelled else None
+    return Contents(Arrays(parts, request.data.layout), named, sizes)
 
 
 def label_names(y: Array, classes: Array | None, count: int, source: str) -> list[object]:
@@ -121,6 +134,8 @@ def label_names(y: Array, classes: Array | None, count: int, source: str) -> lis
 def _mapped(file: Path, archive: zipfile.ZipFile, name: str) -> Array:
     """Map a member of the archive, which numpy would read into memory."""
     entry = archive.getinfo(name)
+    with archive.open(entry) as member:  # before anything is unpacked
+        check_records(file, math.prod(_header(member)[0][:1]))
     if entry.compress_type == zipfile.ZIP_STORED:
         with file.open("rb") as stream:
             stream.seek(entry.header_offset + 26)  # the lengths of the name and the extra field
@@ -132,17 +147,32 @@ def _mapped(file: Path, archive: zipfile.ZipFile, name: str) -> Array:
         return _map_npy(copy)
 
 
-def _map_npy(stream: IO[bytes]) -> Array:
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     npy = np.lib.format
     is_first = npy.read_magic(stream) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-    shape, fortran, dtype = read_header(stream)
+    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
+
+
+def _map_npy(stream: IO[bytes]) -> Array:
+    shape, fortran, dtype = _header(stream)
     if dtype.hasobject:
-        raise ValueError("x holds Python objects")
+        raise ValueError("it holds Python objects")
     return np.asarray(np.memmap(stream, dtype, "r", stream.tell(), shape, "F" if fortran else "C"))
 
 
-def _channels_first(x: Array) -> Array:
+def _channels_first(name: str, x: Array, layout: str | None) -> Array:
+    if axes := _AXES.get(layout or ""):
+        if x.ndim - len(axes) not in (1, 2):
+            raise InputError(
+                f"{name}: x has shape {x.shape}, but {layout} are (records, channels, "
+                f"{', '.join(axes)}), with or without the channels. Check data.layout."
+            )
+        return x if x.ndim - len(axes) == 2 else x[:, None]
+    if layout is None and x.ndim == 3 and x.shape[1] != x.shape[2] and x.dtype != np.uint8:
+        notice(
+            f"{name}: inputs of shape {x.shape[1:]} are read as grey images. Say which they are: "
+            "--set data.layout=signals for (channels, time), or data.layout=images."
+        )
     if x.ndim in (1, 3):
         return x[:, None]
     if x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS:

@@ -3,13 +3,15 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmix_common import limits
 from fedmix_common.data.names import distinct, positions
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
@@ -24,6 +26,19 @@ class Inputs(ABC):
 
     kind: Literal["image", "array", "text"]
     pixels = False
+
+    @property
+    def deep(self) -> bool:
+        """Whether they are images with levels that 8 bits would lose."""
+        return False
+
+    @property
+    def variant(self) -> str:
+        """What sets their values apart from another reading of the same bytes, if anything.
+
+        It changes the hashes, so that no run or release goes on with other values.
+        """
+        return ""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -46,8 +61,9 @@ class Inputs(ABC):
         """16 bytes for each record. Repeats of one record get different hashes."""
         seen: dict[bytes, int] = {}
         hashes = bytearray()
+        variant = self.variant.encode()
         for identity in self.identities():
-            digest = hashlib.sha256(identity).digest()[:16]
+            digest = hashlib.sha256(variant + identity).digest()[:16]
             seen[digest] = repeats = seen.get(digest, -1) + 1
             hashes += (
                 hashlib.sha256(b"%s%d" % (digest, repeats)).digest()[:16] if repeats else digest
@@ -61,13 +77,17 @@ class Named:
 
     names: tuple[str, ...]
     codes: Array
+    spellings: str | None = None
 
     @classmethod
-    def of(cls, values: Iterable[object]) -> "Named":
-        spellings: dict[object, int] = {}
-        codes = np.fromiter((spellings.setdefault(v, len(spellings)) for v in values), np.int64)
-        names = distinct(spellings)
-        return cls(names, positions(spellings, names)[codes])
+    def of(cls, values: Iterable[object], spellings: str | None = None) -> "Named":
+        seen: dict[object, int] = {}
+        codes = np.fromiter((seen.setdefault(value, len(seen)) for value in values), np.int64)
+        names = distinct(seen, spellings)
+        return cls(names, positions(seen, names, spellings)[codes], spellings)
+
+    def take(self, rows: Array | slice) -> "Named":
+        return replace(self, codes=self.codes[rows])
 
     def counts(self, rows: Array | slice = slice(None)) -> dict[str, int]:
         counts = np.bincount(self.codes[rows], minlength=len(self.names))
@@ -75,7 +95,7 @@ class Named:
 
     def among(self, known: Sequence[str]) -> Array:
         """Each record's index in `known`, or -1."""
-        indices: Array = positions(self.names, known)[self.codes]
+        indices: Array = positions(self.names, known, self.spellings)[self.codes]
         return indices
 
 
@@ -89,6 +109,7 @@ class Contents:
     is_test: Array | None = None  # only where the data has train and test parts
     source: str = "the data"  # for messages
     files: Sequence[str] = ()  # where the source is a folder
+    label_files: Sequence[Path] = ()  # tables that gave images their labels
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -114,11 +135,23 @@ class Contents:
 class Request:
     """What a reader needs to know besides the files."""
 
-    label: str | None = None
-    group: str | None = None
+    data: Data
     labelled: bool = True  # whether labels are needed; when they are not, they are not read
     schema: DataSchema | None = None  # of the finished run that the files are for
 
     @classmethod
     def of(cls, data: Data) -> "Request":
-        return cls(data.label, data.group)
+        return cls(data)
+
+    def changed(self, **keys: object) -> "Request":
+        return replace(self, data=self.data.model_copy(update=keys))
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """Those that are known in advance."""
+        return self.schema.classes if self.schema else [*map(str, self.data.classes or ())]
+
+
+def check_records(source: object, count: int) -> None:
+    if count > limits.SITE_RECORDS:
+        raise InputError(f"{source} has {count:,} records; the limit is {limits.SITE_RECORDS:,}.")

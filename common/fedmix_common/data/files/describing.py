@@ -8,7 +8,12 @@ import numpy as np
 from pydantic import ValidationError
 
 from fedmix_common.data.agreement import declared_bounds, declared_names
-from fedmix_common.data.description import ColumnDescription, Scale, SiteDescription
+from fedmix_common.data.description import (
+    MAX_NAME_LENGTH,
+    ColumnDescription,
+    Scale,
+    SiteDescription,
+)
 from fedmix_common.data.files.contents import BATCH_VALUES, Array, Contents
 from fedmix_common.data.names import by_key, key_of, listed
 from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
@@ -22,12 +27,18 @@ if TYPE_CHECKING:
 def outline(contents: Contents, train: Array, floor: int, data: Data) -> SiteDescription:
     """The layout, and the names that at least `floor` records hold. It has no scales yet."""
     inputs, counts = contents.inputs, contents.known_labels.counts()
+    if overlong := [name for name in counts if len(name) > MAX_NAME_LENGTH]:
+        raise InputError(
+            f"{contents.source}: the name of class {listed(overlong)} is past the limit of "
+            f"{MAX_NAME_LENGTH} characters. Shorten it."
+        )
     is_table = not inputs.shape
     try:
         return SiteDescription(
             kind=inputs.kind,
             shape=inputs.shape,
             pixels=inputs.pixels,
+            deep=inputs.deep,
             records=len(train),
             classes=tuple(n for n in counts if counts[n] >= floor or inputs.kind == "text"),
             columns=tuple(_columns(cast("Table", inputs), train, floor, data) if is_table else ()),
@@ -51,7 +62,9 @@ def own_schema(site: SiteDescription, data: Data, *, declared: bool = False) -> 
                     f"Under a privacy budget a site names no categories. List the values of "
                     f"column {column.name!r} in data.categories in the experiment."
                 )
-            categories = declared_names(values, f"data.categories for {column.name!r}")
+            categories = declared_names(
+                values, f"data.categories for {column.name!r}", data.spellings
+            )
         bounds = declared_bounds(data, column.name)
         columns.append(Column(name=column.name, categories=categories, bounds=bounds))
     shape = site.shape or (sum(column.width for column in columns),)
@@ -65,6 +78,7 @@ def own_schema(site: SiteDescription, data: Data, *, declared: bool = False) -> 
         std=(1.0,),
         bounds=PIXEL_BOUNDS if site.pixels else declared_bounds(data),
         columns=tuple(columns),
+        deep=site.deep,
     )
 
 
@@ -130,26 +144,11 @@ def rounded(scale: Scale | None) -> Scale | None:
 
 def input_columns(table: "Table", data: Data) -> dict[str, str]:
     """Each input column's key, and whether it holds a number, a category or nothing."""
-    declared, ignored = by_key(data.categories), {key_of(name) for name in data.ignore or ()}
-    kinds = {True: "number", False: "category", None: "empty"}
-    return {
-        key: "category" if key in declared else kinds[table.holds_numbers(key)]
-        for key in table.names
-        if key not in ignored
-    }
+    return table.kinds(data)
 
 
 def _columns(table: "Table", train: Array, floor: int, data: Data) -> Iterator[ColumnDescription]:
     kinds = input_columns(table, data)
-    if not kinds:
-        raise InputError(f"{table.source} has no input column besides the label.")
-    if suspects := [table.names[key] for key in kinds if table.identifies(key, kinds[key])]:
-        ignore = ", ".join(f'"{name}"' for name in [*(data.ignore or ()), *suspects])
-        raise InputError(
-            f"{table.source}: identifiers, dates and free text are not used as inputs, and "
-            f"{listed(suspects)} looks like one. Remove the column, or leave it out in the "
-            f"experiment: --set 'data.ignore=[{ignore}]'"
-        )
     for key, kind in kinds.items():
         counts = table.texts(key).counts(train) if kind == "category" else {}
         common = [name for name, count in counts.items() if name and count >= floor]

@@ -15,7 +15,7 @@ def encode(contents: Contents, schema: DataSchema, *, keep_missing: bool = False
     """All inputs in stored units. An empty cell becomes its column's mean, or stays NaN."""
     if keep_missing:
         schema = schema.model_copy(update={"mean": (math.nan,)})
-    is_bytes = contents.inputs.pixels or contents.inputs.kind == "text"
+    is_bytes = (contents.inputs.pixels and not schema.deep) or contents.inputs.kind == "text"
     x = scratch_array((len(contents), *schema.input_shape), np.uint8 if is_bytes else np.float32)
     start = 0
     for batch in contents.inputs.batches(schema):

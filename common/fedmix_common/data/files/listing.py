@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from fedmix_common.errors import InputError
@@ -16,6 +17,7 @@ _PARTS = {
     "valid": "validation",
     "validation": "validation",
 }
+_WORDS = re.compile(r"[-_. ]")
 
 
 def list_files(root: Path) -> list[Path]:
@@ -34,20 +36,46 @@ def list_files(root: Path) -> list[Path]:
     return sorted(files, key=lambda file: unicodedata.normalize("NFC", file.as_posix()))
 
 
+def list_tables(root: Path, parts: Iterable[str]) -> list[Path]:
+    """Tables that may label images: those at the top of `root` and of its parts."""
+    folders = [root, *(root / part for part in sorted(parts))] if root.is_dir() else []
+    return [
+        file
+        for folder in folders
+        for file in sorted(folder.iterdir())
+        if file.name.lower().endswith((".csv", ".tsv", ".csv.gz", ".xlsx"))
+        and _is_visible(file.name)
+        and "submission" not in file.name.lower()  # a competition's example, with made-up labels
+    ]
+
+
 def part_of(name: str) -> str | None:
     return _PARTS.get(name.lower())
 
 
-def held_out_files(root: Path, files: list[Path], *, by_name: bool) -> list[bool] | None:
+def part_in(name: str) -> str | None:
+    """The part that a word of `name` stands for, as in `seg_train` or `test-00001.parquet`."""
+    return next(filter(None, map(part_of, _WORDS.split(name))), None)
+
+
+def parts_of_files(root: Path, files: list[Path]) -> list[str | None]:
+    parts = []
+    for file in files:
+        *folders, name = file.relative_to(root).parts
+        part = next(filter(None, map(part_of, folders)), None) or part_in(name)
+        parts.append(part or ("train" if "dev" in [*folders, *_WORDS.split(name)] else None))
+    # Beside a plain `test`, files with names of their own, such as sites' names, are for training.
+    tops = {file.relative_to(root).parts[0].partition(".")[0].lower() for file in files}
+    if "test" in tops and "train" not in parts:
+        return [part or "train" for part in parts]
+    return parts
+
+
+def held_out_files(root: Path, files: list[Path], parts: list[str | None]) -> list[bool] | None:
     """Whether each file is for testing, if there are train and test parts.
 
     Beside a test part, a validation part is trained on. Without one, it is the test part.
     """
-    parts = []
-    for file in files:
-        *folders, name = file.relative_to(root).parts
-        words = [*folders, *re.split(r"[-_. ]", name)] if by_name else folders[:1]
-        parts.append(next(filter(None, map(part_of, words)), None))
     held_out = "test" if "test" in parts else "validation"
     if held_out not in parts or set(parts) == {held_out}:
         return None

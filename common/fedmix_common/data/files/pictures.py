@@ -1,45 +1,67 @@
 """Image files of any size, mode and orientation, as arrays of one shape."""
 
 import io
+import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from fedmix_common.data.files.contents import Array, Contents, Inputs, Named, Request
-from fedmix_common.data.files.listing import part_of
+from fedmix_common import limits
+from fedmix_common.data.files.contents import Array, Inputs
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 
 SUFFIXES = ".png .jpg .jpeg .jfif .webp .bmp .gif .tif .tiff .avif .ppm .pgm .heic"
-_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+_DEEP_MODES = ("I", "I;16", "I;16B", "I;16L")
+_GREY_MODES = ("1", "L", "LA", *_DEEP_MODES)
 _LARGEST_KEPT_SIDE = 128
 _DEFAULT_SIDE = 64
+_ENOUGH_LEVELS = 64  # of the 256 that the top byte of a 16-bit value has
+_BLACK = 16  # the top byte of a 12-bit value is below this
+_SAY_DEPTH = "Say how many bits the 16-bit files use, such as with --set data.bit_depth=12."
+
+
+class _Survey(NamedTuple):
+    sizes: list[tuple[int, int]]
+    channels: int
+    levels: range | None  # those that 98% of the 16-bit files' pixels have in their top byte
+    depths: set[int]
+    deep_colour: str | None  # a 16-bit colour file, of which Pillow reads only the top bytes
 
 
 class Pictures(Inputs):
     kind = "image"
     pixels = True
 
-    def __init__(self, count: int, files: Callable[[], Iterable[tuple[str, bytes]]]) -> None:
+    def __init__(
+        self, count: int, files: Callable[[], Iterable[tuple[str, bytes]]], bit_depth: int | None
+    ) -> None:
         self._count = count
         self._files = files  # each one's name for messages, and its content
+        self._bit_depth = bit_depth
 
     def __len__(self) -> int:
         return self._count
 
-    @cached_property
+    @property
     def shape(self) -> tuple[int, ...]:
-        sizes, channels = [], 1
-        for name, content in self._files():
-            with _opened(name, content) as image:
-                sizes.append(_upright_size(image))
-                channels = max(channels, 1 if image.mode in _GREY_MODES else 3)
-        return natural_shape(channels, sizes)
+        return natural_shape(self._survey.channels, self._survey.sizes)
+
+    @property
+    def deep(self) -> bool:
+        levels = self._survey.levels
+        return not self._bit_depth and levels is not None and len(levels) < _ENOUGH_LEVELS
+
+    @property
+    def variant(self) -> str:
+        if self._survey.levels is not None and self._bit_depth not in (None, 16):
+            return f"{self._bit_depth} bits"
+        return "deep" if self.deep else ""
 
     def batches(self, schema: DataSchema) -> Iterator[Array]:
         if not schema.holds_pixels:
@@ -47,19 +69,48 @@ class Pictures(Inputs):
                 f"The run is on {schema.summary}, not on image files with values from 0 to 255. "
                 "Give it files like those that it was trained on."
             )
+        self._check_depth(schema)
         for name, content in self._files():
             with _opened(name, content) as image:
-                yield as_pixels(image, schema.input_shape)[None]
+                yield as_pixels(image, schema.input_shape, self._bit_depth, deep=schema.deep)[None]
 
     def identities(self) -> Iterable[bytes]:
         return (content for _, content in self._files())
 
+    def _check_depth(self, schema: DataSchema) -> None:
+        survey = self._survey
+        is_black = self.deep and survey.levels is not None and survey.levels.stop <= _BLACK
+        if survey.deep_colour and (schema.deep or is_black or self._bit_depth not in (None, 16)):
+            raise InputError(
+                f"{survey.deep_colour} has 16-bit colour, of which only the top 8 bits can be "
+                "read, and these images need more. Save them with 8 bits, or in an .npz."
+            )
+        if schema.deep and (8 in survey.depths or self._bit_depth not in (None, 16)):
+            raise InputError(
+                "Images of 8 bits, or scaled to 8, do not match 16-bit ones that use only part of "
+                f"their range. A run on both needs data.bit_depth from its start. {_SAY_DEPTH}"
+            )
+        if is_black and not schema.deep:
+            raise InputError(f"These 16-bit images are black on the run's scale. {_SAY_DEPTH}")
 
-def read_images(root: Path, files: list[Path], request: Request) -> Contents:
-    """Each image's class is its folder, directly below the root or its train or test part."""
-    inputs = Pictures(len(files), lambda: ((str(file), file.read_bytes()) for file in files))
-    labels = _labels(root, files) if request.labelled else None
-    return Contents(inputs, labels, [1] * len(files))
+    @cached_property
+    def _survey(self) -> _Survey:
+        sizes, channels, depths, deep_colour = [], 1, set(), None
+        counts = np.zeros(256, np.int64)
+        for name, content in self._files():
+            with _opened(name, content) as image:
+                is_grey = image.mode in _DEEP_MODES
+                is_colour = not is_grey and bool(re.search(";16[BLN]", str(image.tile[:1])))
+                channels = max(channels, 1 if image.mode in _GREY_MODES else 3)
+                sizes.append(_upright_size(image))
+                depths.add(16 if is_grey or is_colour else 8)
+                if is_grey or is_colour:
+                    top = _values(image, 16) >> 8 if is_grey else np.asarray(image)[..., :3]
+                    counts += np.bincount(top.ravel(), minlength=256)
+                deep_colour = name if is_colour else deep_colour
+        low, high = np.searchsorted(counts.cumsum(), counts.sum() * np.array([0.01, 0.99]))
+        levels = range(low, high + 1) if counts.any() else None
+        return _Survey(sizes, channels, levels, depths, deep_colour)
 
 
 def natural_shape(channels: int, sizes: list[tuple[int, int]]) -> tuple[int, int, int]:
@@ -70,15 +121,22 @@ def natural_shape(channels: int, sizes: list[tuple[int, int]]) -> tuple[int, int
     return channels, side, side
 
 
-def as_pixels(image: Image.Image, shape: tuple[int, ...]) -> Array:
+def as_pixels(
+    image: Image.Image, shape: tuple[int, ...], bit_depth: int | None = None, *, deep: bool = False
+) -> Array:
+    """Values from 0 to 255. They are whole, except for a 16-bit image where `deep` is set."""
     channels, height, width = shape
     image.draft(None, (2 * max(height, width),) * 2)  # a JPEG decodes far faster when reduced
+    _check_size(image)
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise ValueError("its values are neither 8-bit nor 16-bit; put them in an .npz")
-        image = Image.fromarray((values >> 8).astype(np.uint8))  # `convert` would clip them
+    if image.mode in ("F", *_DEEP_MODES):
+        bits = bit_depth or 16
+        values = _values(image, bits)
+        if deep:
+            fine = Image.fromarray(values.astype(np.float32) / 257)
+            fine = fine.resize((width, height), Image.Resampling.BILINEAR)
+            return np.broadcast_to(np.asarray(fine), shape)
+        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))  # `convert` would clip
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -87,36 +145,54 @@ def as_pixels(image: Image.Image, shape: tuple[int, ...]) -> Array:
     return resized.reshape(height, width, channels).transpose(2, 0, 1)
 
 
+def _values(image: Image.Image, bits: int) -> Array:
+    values = np.asarray(image)
+    if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        raise ValueError("its values are neither 8-bit nor 16-bit; put them in an .npz")
+    if int(values.max()) >> bits:
+        raise ValueError(f"it has values past the {bits} bits of data.bit_depth")
+    return values
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > limits.IMAGE_PIXELS:
+        raise ValueError(
+            f"it has {image.width} x {image.height} pixels; the limit is {limits.IMAGE_PIXELS:,}"
+        )
+
+
 def _upright_size(image: Image.Image) -> tuple[int, int]:
     # Looking for a PNG's EXIF would decode it, and a square is the same either way.
-    turned = image.width != image.height and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+    # Pillow gives a TIFF's size upright.
+    may_turn = image.width != image.height and image.format != "TIFF"
+    turned = may_turn and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
     return (image.width, image.height) if turned else (image.height, image.width)
 
 
-def _labels(root: Path, files: list[Path]) -> Named:
-    places = [_folders_of(root, file) for file in files]
-    labels = Named.of(folders[0] for folders in places)
-    if len(labels.names) == 1 and len({folders[1] for folders in places if folders[1:]}) > 1:
-        raise InputError(
-            f"All images in {root} are in subfolders of {labels.names[0]!r}. If those are the "
-            "classes, give that folder's path. If it is one class, move its images up into it."
-        )
-    return labels
-
-
-def _folders_of(root: Path, file: Path) -> tuple[str, ...]:
-    folders = file.relative_to(root).parts[:-1]
-    if folders and part_of(folders[0]) and [*map(str.lower, folders)] != ["train"]:  # the vehicle
-        folders = folders[1:]
-    if not folders:
-        raise InputError(f"{file} is in no class's folder. Lay images out as CLASS/image.png.")
-    return folders
+def _has_pages(image: Image.Image) -> bool:
+    """A thumbnail is no page, and nor is a phone's second picture, such as a depth map."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    width = image.width
+    image.seek(1)
+    is_reduced = image.width <= width * 0.6
+    image.seek(0)
+    return not is_reduced
 
 
 @contextmanager
-def _opened(name: str, content: bytes) -> Iterator[Image.Image]:
+def _opened(name: str, content: bytes) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(io.BytesIO(content)) as image:
+            if image.format not in ("JPEG", "MPO"):  # these are reduced as they are decoded
+                _check_size(image)
+            if _has_pages(image):
+                raise InputError(
+                    f"{name} has several pages or frames. Save each as a file of its own, or put "
+                    "the stacks in an .npz and set data.layout=volumes."
+                )
             yield image
     except UnidentifiedImageError:
         raise InputError(f"{name} is no image that can be read. Save it as PNG or JPEG.") from None

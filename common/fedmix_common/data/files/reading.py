@@ -1,5 +1,8 @@
 """Files in the terms of a schema that is already fixed: test sets, and inputs to predict."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -11,11 +14,13 @@ from fedmix_common.data.records import Records, Share
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.data import READING_KEYS, Data
+from fedmix_common.experiment.loading import flatten, from_keys
 
 
 def read_labelled(source: DataSource | str, experiment: Experiment, schema: DataSchema) -> Share:
     """The records at `source`; only its test part, if it has a train part too."""
-    contents = read_contents(source, Request(schema.label or experiment.data.label, schema=schema))
+    contents = read_contents(source, _request(experiment.data, schema, labelled=True))
     labels = contents.known_labels
     y = labels.among(schema.classes)
     is_public = experiment.data.source not in ("files", "sites")
@@ -32,8 +37,26 @@ def read_labelled(source: DataSource | str, experiment: Experiment, schema: Data
     return Share(records, torch.from_numpy(rows))
 
 
-def read_unlabelled(source: DataSource | str, schema: DataSchema) -> tuple[Contents, Share]:
+def read_unlabelled(
+    source: DataSource | str, data: Data, schema: DataSchema
+) -> tuple[Contents, Share]:
     """Every input at `source`, in order. Labels are neither needed nor read."""
-    contents = read_contents(source, Request(labelled=False, schema=schema))
+    contents = read_contents(source, _request(data, schema, labelled=False))
     x = torch.from_numpy(encode(contents, schema))
     return contents, Share(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
+
+
+def with_reading_keys(data: Data, settings: Mapping[str, Any]) -> Data:
+    """`data` with a user's own word on how their files were saved."""
+    settings = flatten(settings)
+    if others := [key for key in settings if key not in READING_KEYS]:
+        raise InputError(
+            f"{listed(others)} cannot be set here. Only keys that say how a file was saved can: "
+            f"{', '.join(READING_KEYS)}."
+        )
+    given = from_keys({"data.source": "sites", **settings}).data
+    return data.model_copy(update=given.model_dump(exclude_unset=True, exclude={"source"}))
+
+
+def _request(data: Data, schema: DataSchema, *, labelled: bool) -> Request:
+    return Request(data, labelled, schema).changed(label=schema.label or data.label, group=None)

@@ -1,11 +1,12 @@
 """From a path or a Dataset to its contents. A new format is one reader and one row here."""
 
 import importlib
-import logging
 import shutil
 import tempfile
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,28 +16,31 @@ from torch.utils.data import Dataset
 
 from fedmix_common.data.files.contents import Contents, Request
 from fedmix_common.data.files.datasets import save_dataset
-from fedmix_common.data.files.listing import held_out_files, list_files
+from fedmix_common.data.files.listing import held_out_files, list_files, parts_of_files
+from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.pictures import SUFFIXES
 from fedmix_common.data.files.scratch import scratch_file
 from fedmix_common.data.files.texts import read_lines
 from fedmix_common.errors import InputError
 from fedmix_common.storage import cache_dir
 
-log = logging.getLogger("fedmix")
-
 DataSource: TypeAlias = Path | Dataset[Any]
 
 # By module and function, so that only a table's reader pays for importing pyarrow.
-_IMAGES = "pictures.read_images"
-_READERS = {
-    _IMAGES: SUFFIXES.split(),
-    "parquet.read_parquet": [".parquet", ".pq"],
-    "arrays.read_npz": [".npz"],
-    "delimited.read_delimited": [".csv", ".tsv"],
-    "texts.read_leaf_json": [".json"],
-}
-_READER_OF = {suffix: reader for reader, suffixes in _READERS.items() for suffix in suffixes}
-_FORMATS = "a folder of images per class, .csv, .tsv, .parquet, .npz or LEAF .json"
+# Of a folder with several kinds of file, the first kind here is read.
+_IMAGES = "image_folders.read_images"
+_DELIMITED = "delimited.read_delimited"
+_KINDS = [
+    (_IMAGES, tuple(SUFFIXES.split())),
+    ("parquet.read_parquet", (".parquet", ".pq")),
+    ("arrays.read_npz", (".npz",)),
+    (_DELIMITED, (".csv", ".tsv")),
+    ("texts.read_leaf_json", (".json",)),
+    (_DELIMITED, (".csv.gz", ".tsv.gz")),
+    ("workbooks.read_workbooks", (".xlsx", ".xlsm", ".xls")),
+    (_DELIMITED, (".data", ".data.gz")),
+]
+_FORMATS = "a folder of images, .csv, .tsv, .xlsx, .parquet, .npz or LEAF .json"
 
 
 def read_contents(source: DataSource | str, request: Request) -> Contents:
@@ -45,55 +49,74 @@ def read_contents(source: DataSource | str, request: Request) -> Contents:
     path = Path(source).expanduser()
     try:
         if request.schema and request.schema.kind == "text" and path.suffix.lower() == ".txt":
-            return replace(read_lines(path), source=str(path))
-        reader, files = data_files(path)
+            return replace(read_lines(path, request.data), source=str(path))
+        reader, files, strays = _data_files(path)
         module, _, function = reader.partition(".")
         read = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        contents: Contents = read(path, files, request)
+        with within_memory(path):
+            contents: Contents = read(path, files, request)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or path}: {error.strerror or error}."
         ) from None
-    if request.group and contents.label_column is None:
+    if strays := [file for file in strays if file not in contents.label_files]:
+        notice(f"Skipping {len(strays)} other files in {path}, such as {strays[0].name}.")
+    if request.data.group and contents.label_column is None:
         raise InputError(f"data.group names a column, but {path} is no table.")
     if contents.file_sizes is not None and path.is_dir():
-        if held_out := held_out_files(path, files, by_name=reader != _IMAGES):
-            contents = replace(contents, is_test=np.repeat(held_out, contents.file_sizes))
+        if reader != _IMAGES and (
+            tests := held_out_files(path, files, parts_of_files(path, files))
+        ):
+            contents = replace(contents, is_test=np.repeat(tests, contents.file_sizes))
         contents = replace(contents, files=[file.relative_to(path).as_posix() for file in files])
     return replace(contents, source=str(path))
 
 
-def data_files(path: Path) -> tuple[str, list[Path]]:
-    """The reader for `path`, and the files that it reads."""
+@contextmanager
+def within_memory(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(
+            f"Reading {path} needs more memory than this process may use. Raise its memory limit, "
+            "or use fewer records."
+        ) from None
+
+
+def _data_files(path: Path) -> tuple[str, list[Path], list[Path]]:
+    """The reader for `path`, the files that it reads, and the others."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if not path.is_dir():
-        suffix = ".csv" if path.suffix.lower() == ".txt" else path.suffix.lower()
-        if suffix not in _READER_OF:
+        if path.name.lower().endswith((".txt", ".txt.gz")):
+            return _DELIMITED, [path], []
+        if (kind := _kind_of(path)) is None:
             raise InputError(f"{path} is not {_FORMATS}. Save or unpack it as one of those.")
-        return _READER_OF[suffix], [path]
-    found = defaultdict(list)
-    for file in list_files(path):
-        found[_READER_OF.get(file.suffix.lower())].append(file)
-    strays = found.pop(None, [])
+        return _KINDS[kind][0], [path], []
+    files, found = list_files(path), defaultdict(list)
+    for file in files:
+        if (kind := _kind_of(file)) is not None:
+            found[kind].append(file)
     if not found:
         raise InputError(f"{path} holds no data. Give {_FORMATS}.")
     # Photos often come with a table of notes, and tables with a JSON file of notes.
-    kinds = [reader for reader in _READERS if reader in found]
-    others = [file for reader in kinds[1:] for file in found[reader]]
-    if kinds[0] == _IMAGES and len(found[_IMAGES]) <= len(others):
-        kinds.append(kinds.pop(0))
-    strays += [file for reader in kinds[1:] for file in found[reader]]
-    if strays:
-        log.warning("Skipping %d other files in %s, such as %s.", len(strays), path, strays[0].name)
-    return kinds[0], found[kinds[0]]
+    kind, *others = sorted(found)
+    if _KINDS[kind][0] == _IMAGES and len(found[kind]) <= sum(len(found[k]) for k in others):
+        kind = others[0]
+    chosen = set(found[kind])
+    return _KINDS[kind][0], found[kind], [file for file in files if file not in chosen]
+
+
+def _kind_of(file: Path) -> int | None:
+    name = file.name.lower()
+    return next((kind for kind, (_, ends) in enumerate(_KINDS) if name.endswith(ends)), None)
 
 
 def _read_dataset(dataset: Dataset[Any], request: Request) -> Contents:
     scratch_file().close()  # makes the cache folder, or says why it cannot
     folder = Path(tempfile.mkdtemp(prefix="dataset-", dir=cache_dir()))
     try:
-        contents = read_contents(save_dataset(dataset, folder), replace(request, label=None))
+        contents = read_contents(save_dataset(dataset, folder), request.changed(label=None))
     except BaseException:
         shutil.rmtree(folder)
         raise

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from fedmix_common.data.agreement import agree
-from fedmix_common.data.cache import cached_arrays, files_key, open_array, open_tensor
+from fedmix_common.data.cache import files_key, open_array, open_tensor
 from fedmix_common.data.files.contents import BATCH_VALUES, Request
 from fedmix_common.data.files.describing import measure, outline, own_schema, with_scales
 from fedmix_common.data.files.encoding import encode, split_rows
 from fedmix_common.data.files.listing import list_files
+from fedmix_common.data.files.notices import cached_with_notices
 from fedmix_common.data.files.scratch import require_space
-from fedmix_common.data.files.sources import read_contents
+from fedmix_common.data.files.sources import read_contents, within_memory
 from fedmix_common.data.records import Records
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
@@ -37,7 +38,8 @@ def read_for_benchmark(experiment: Experiment, path: Path) -> SplitFiles:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     settings = experiment.data.model_dump_json(exclude={"path", "validation", "test_records"})
     key = f"files/{experiment.seed}/{settings}/{files_key(files)}"
-    folder = cached_arrays(key, lambda folder: _build(experiment, path, folder))
+    with within_memory(path):
+        folder = cached_with_notices(key, lambda folder: _build(experiment, path, folder))
     facts = json.loads((folder / "facts.json").read_text())
     records = Records(open_tensor(folder / "x.npy"), open_tensor(folder / "y.npy"))
     schema = DataSchema.model_validate(facts["schema"])
@@ -52,10 +54,14 @@ def read_for_benchmark(experiment: Experiment, path: Path) -> SplitFiles:
 
 def _build(experiment: Experiment, path: Path, folder: Path) -> None:
     data = experiment.data
-    contents = read_contents(path, Request(data.label, data.group))
+    contents = read_contents(path, Request.of(data))
     labels, owners = contents.known_labels, contents.owners
     if len(labels.names) < 2 and not data.classes:
-        raise InputError(f"Training needs two classes, but {path} holds only {labels.names[0]!r}.")
+        column = contents.label_column
+        advice = f" If the label is not column {column!r}, set data.label." if column else ""
+        raise InputError(
+            f"Training needs two classes, but {path} holds only {labels.names[0]!r}.{advice}"
+        )
     order = random_for(experiment.seed, "holdout").permutation(len(contents))
     train, test = map(np.sort, split_rows(contents, data.holdout, order, (owners or labels).codes))
 

@@ -1,7 +1,5 @@
-"""Tables: which column is the label, which are inputs, and how those become numbers."""
+"""A table's input columns, and how they become numbers."""
 
-import logging
-import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 
@@ -9,66 +7,61 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedmix_common.data.description import MAX_CATEGORIES
-from fedmix_common.data.files.contents import (
-    BATCH_VALUES,
-    Array,
-    Contents,
-    Inputs,
-    Named,
-    Request,
-)
-from fedmix_common.data.files.sheet import Sheet
-from fedmix_common.data.names import key_of, listed
+from fedmix_common.data.files.columns import check_names, named, share_of
+from fedmix_common.data.files.contents import BATCH_VALUES, Array, Inputs, Named, Request
+from fedmix_common.data.files.notices import notice
+from fedmix_common.data.files.problems import Problems
+from fedmix_common.data.files.sheet import MISSING, Sheet
+from fedmix_common.data.names import by_key, key_of, listed
 from fedmix_common.data.schema import Column, DataSchema
 from fedmix_common.errors import InputError
-
-log = logging.getLogger("fedmix")
-
-_LABEL_NAMES = ("label", "labels", "class", "target", "outcome", "diagnosis", "y")
-_IDENTIFIER = re.compile(
-    r"\b(id|uid|uuid|guid|mrn|ssn|e ?mail|passport|surname|dob)\b"
-    r"|^((first|last|full|given|family|patient|customer|user) ?)?name$"
-    r"|^(patient|subject|record|customer|user|account|phone) ?(id|no|number)$"
-    r"|^(phone|address|date of birth|birth ?date)$"
-)
-_SUMMARY_ROW = r"(?i)^(grand |sub)?(totals?|sum)\b:?$"
-_FEW = 20  # so few distinct values say nothing about whether a column identifies its rows
+from fedmix_common.experiment.data import Data
 
 
 class Table(Inputs):
     kind = "array"
     shape = ()
 
-    def __init__(self, sheets: list[Sheet], not_inputs: set[str]) -> None:
-        self._sheets = sheets
+    def __init__(self, sheets: list[Sheet], not_inputs: set[str], request: Request) -> None:
+        self.sheets, self.request = sheets, request
         self.source = sheets[0].source
         self.names = {key: name for key, name in sheets[0].names.items() if key not in not_inputs}
         self.numbers = cache(self._numbers)
         self.texts = cache(self._texts)
+        self.samples = cache(lambda key: [sheet.sample(key) for sheet in sheets])
+        self._declared = by_key(request.data.categories)
+        ignored = set(map(key_of, request.data.ignore or ()))
+        for sheet in sheets:
+            sheet.inputs = self.names.keys() - ignored - self._declared.keys()
 
     def __len__(self) -> int:
-        return sum(map(len, self._sheets))
+        return sum(map(len, self.sheets))
 
-    def holds_numbers(self, key: str) -> bool | None:
-        """None for an empty column."""
-        shares = [s for sheet in self._sheets if (s := sheet.numeric_share(key)) is not None]
-        return sum(shares) / len(shares) >= 0.5 if shares else None
+    def kinds(self, data: Data) -> dict[str, str]:
+        """Each input column's key, and whether it holds a number, a category or nothing."""
+        ignored = set(map(key_of, data.ignore or ()))
+        return {key: self._kind(key) for key in self.names if key not in ignored}
 
-    def identifies(self, key: str, kind: str) -> bool:
-        """Whether the column's name or variety suggests that it tells who a row is."""
-        if _names_identifier(self.names[key]):
-            return True
-        if kind == "category":
-            texts = self.texts(key)
-            return _too_varied(len(texts.names) - 1, len(self) - texts.counts()[""])
-        return len(self) > _FEW and bool((np.diff(np.sort(self.numbers(key))) == 1).all())
+    @property
+    def variant(self) -> str:
+        has_named_gaps = any(
+            str(name).lower() in MISSING and pc.index(sheet.cells[key], str(name)).as_py() >= 0
+            for key in self._declared.keys() & self.names.keys()
+            for name in filter(None, self._declared[key])
+            for sheet in self.sheets
+        )
+        is_typed = any(sheet.was_outvoted for sheet in self.sheets)
+        return (self.request.data.decimal or "") + "gaps" * has_named_gaps + "typed" * is_typed
 
     def batches(self, schema: DataSchema) -> Iterator[Array]:
         columns = schema.columns or self._unnamed_columns(schema)
         if lacking := [column.name for column in columns if key_of(column.name) not in self.names]:
             raise InputError(f"{self.source} lacks columns that the run needs: {listed(lacking)}.")
-        values = [self._values(column) for column in columns]
+        values, problems = [], Problems(self.request.data)
+        for column in columns:
+            with problems.noted():
+                values.append(self._values(column))
+        problems.refuse(without="ignore")  # the run needs every one of them
         width = sum(column.width for column in columns)
         fill = np.array(schema.mean if schema.columns else np.mean(schema.mean))
         step = max(1, BATCH_VALUES // max(1, width))
@@ -84,10 +77,16 @@ class Table(Inputs):
             yield np.where(np.isnan(batch), fill, batch).reshape(len(batch), *schema.input_shape)
 
     def identities(self) -> Iterable[bytes]:
-        for sheet in self._sheets:
+        for sheet in self.sheets:
             cells = [sheet.cells[key] for key in sorted(sheet.cells)]
             for rows in pc.binary_join_element_wise(*cells, "\x1f").cast(pa.binary()).chunks:
                 yield from rows.to_pylist()
+
+    def _kind(self, key: str) -> str:
+        if key in self._declared:
+            return "category"
+        share = share_of(self.samples(key))
+        return "empty" if share is None else "number" if share >= 0.5 else "category"
 
     def _values(self, column: Column) -> Array:
         key = key_of(column.name)
@@ -96,7 +95,10 @@ class Table(Inputs):
         texts = self.texts(key)
         indices = texts.among(column.categories)
         if unknown := np.count_nonzero(indices < 0) - texts.counts()[""]:
-            log.info("%d values of %r are no category of the run.", unknown, column.name)
+            notice(f"{unknown} values of {column.name!r} are no category of the run.")
+        if self.request.schema:  # otherwise all columns have been checked
+            for sheet in self.sheets:
+                check_names(sheet, key, self.request)
         return indices
 
     def _unnamed_columns(self, schema: DataSchema) -> tuple[Column, ...]:
@@ -109,102 +111,9 @@ class Table(Inputs):
         return tuple(Column(name=name) for name in self.names.values())
 
     def _numbers(self, key: str) -> Array:
-        return np.concatenate([sheet.numbers(key) for sheet in self._sheets])
+        return np.concatenate([sheet.numbers(key) for sheet in self.sheets])
 
     def _texts(self, key: str) -> Named:
         """Missing cells have the empty name, which is always among the names."""
-        named = _named([pa.chunked_array([[""]]), *(sheet.texts(key) for sheet in self._sheets)])
-        return Named(named.names, named.codes[1:])
-
-
-def table_contents(sheets: list[Sheet], request: Request) -> Contents:
-    first, sizes = sheets[0], [len(sheet) for sheet in sheets]
-    for sheet in sheets[1:]:
-        if different := sorted(sheet.names.keys() ^ first.names.keys()):
-            raise InputError(
-                f"Only one of {first.source} and {sheet.source} has {listed(different)}."
-            )
-    for sheet in sheets:
-        _refuse_summary_row(sheet)
-    if not request.labelled:
-        not_inputs = set() if request.schema and request.schema.columns else set(_LABEL_NAMES)
-        return Contents(Table(sheets, not_inputs), None, sizes)
-    label = _column(first, request.label, "data.label") if request.label else _obvious_label(first)
-    group = _column(first, request.group, "data.group") if request.group else ""
-    owners = _filled(sheets, group, "owner") if group else None
-    table = Table(sheets, {label, group})
-    labels = _filled(sheets, label, "label")
-    if request.schema is None:
-        _refuse_unless_classes(labels, first, label)
-    return Contents(table, labels, sizes, owners, first.names[label])
-
-
-def _column(sheet: Sheet, name: str, setting: str) -> str:
-    if key_of(name) not in sheet.names:
-        raise InputError(
-            f"{sheet.source} has no column {name!r} for {setting}. "
-            f"It has {listed(sheet.names.values(), 30)}."
-        )
-    return key_of(name)
-
-
-def _obvious_label(sheet: Sheet) -> str:
-    candidates = [key for key in sheet.names if key in _LABEL_NAMES]
-    if len(candidates) > 1 and "y" in candidates:
-        candidates.remove("y")
-    if not candidates:
-        texts = [key for key in sheet.names if sheet.numeric_share(key) == 0]
-        candidates = texts if texts == list(sheet.names)[-1:] else []
-    if len(candidates) != 1:
-        raise InputError(
-            f"{sheet.source}: which column is the label? Say so with --set data.label=NAME. "
-            f"It has {listed(sheet.names.values(), 30)}."
-        )
-    log.info("The label of %s is column %r.", sheet.source, sheet.names[candidates[0]])
-    return candidates[0]
-
-
-def _refuse_unless_classes(labels: Named, sheet: Sheet, key: str) -> None:
-    name = sheet.names[key]
-    measured = len(labels.names) > _FEW and any(
-        re.fullmatch(r"-?\d*[.,]\d+", n) for n in labels.names
-    )
-    is_identifier = _names_identifier(name) and not re.match("class|label|category", key)
-    if measured or is_identifier or _too_varied(len(labels.names), len(labels.codes)):
-        raise InputError(
-            f"{sheet.source}: column {name!r} looks like an identifier or a measurement, not "
-            "like classes. Name the label column with data.label."
-        )
-
-
-def _filled(sheets: list[Sheet], key: str, role: str) -> Named:
-    columns = [sheet.texts(key) for sheet in sheets]
-    for sheet, cells in zip(sheets, columns, strict=True):
-        if cells.null_count:
-            problem = f"is no {role}. Fill it in, or remove the row."
-            raise sheet.error(key, cells.is_null().to_numpy(), problem)
-    return _named(columns)
-
-
-def _named(columns: list[pa.ChunkedArray]) -> Named:
-    cells = pa.chunked_array([chunk for column in columns for chunk in column.chunks]).fill_null("")
-    spellings = cells.unique()
-    named = Named.of(spellings.to_pylist())
-    return Named(named.names, named.codes[pc.index_in(cells, spellings).to_numpy()])
-
-
-def _refuse_summary_row(sheet: Sheet) -> None:
-    for key, cells in sheet.cells.items():
-        if re.match(_SUMMARY_ROW, last := cells[-1].as_py()):
-            same = pc.equal(cells, last).to_numpy()
-            if same.sum() == 1:
-                raise sheet.error(key, same, "marks a row of totals, not a record. Remove the row.")
-
-
-def _names_identifier(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", name)
-    return bool(_IDENTIFIER.search(key_of(words)))
-
-
-def _too_varied(distinct: int, count: int) -> bool:
-    return distinct > MAX_CATEGORIES or distinct > max(_FEW, count / 2)
+        columns = [sheet.texts(key, self._declared.get(key, ())) for sheet in self.sheets]
+        return named([pa.chunked_array([[""]]), *columns], self.request).take(slice(1, None))

@@ -7,10 +7,12 @@ import numpy as np
 
 from fedmix_common.data.files.arrays import Arrays, label_names
 from fedmix_common.data.files.contents import Array, Contents, Inputs, Named, Request
+from fedmix_common.data.files.spellings import checked_names
 from fedmix_common.data.leaf import read_leaf
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import SYMBOLS, WINDOW, tokens_of
 from fedmix_common.errors import InputError
+from fedmix_common.experiment.data import Data
 
 
 class Windows(Inputs):
@@ -48,19 +50,29 @@ def read_leaf_json(root: Path, files: list[Path], request: Request) -> Contents:
     if leaf.kind == "text":
         inputs, labels = Windows(leaf.x), Named(tuple(SYMBOLS), leaf.y)
     else:
-        inputs = Arrays({str(root): leaf.x})
-        labels = Named.of(label_names(leaf.y, None, len(leaf.x), str(root)))
+        inputs = Arrays({str(root): leaf.x}, request.data.layout)
+        labels = checked_names(
+            label_names(leaf.y, None, len(leaf.x), str(root)), str(root), request
+        )
     users, codes = np.unique(leaf.owners, return_inverse=True)
     is_test = leaf.is_test if leaf.is_test.any() else None
     return Contents(inputs, labels, None, Named(tuple(users), codes), is_test=is_test)
 
 
-def read_lines(file: Path) -> Contents:
+def read_lines(file: Path, data: Data) -> Contents:
     """Texts to continue, one a line."""
     try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        lines = file.read_text(data.encoding or "utf-8").removeprefix("\ufeff").splitlines()
+    except UnicodeError:
+        raise undecodable(file, data) from None
     if not lines:
         raise InputError(f"{file} is empty.")
     return Contents(Windows.ending(lines), None, None)
+
+
+def undecodable(file: Path, data: Data) -> InputError:
+    return InputError(
+        f"{file} is not {data.encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding: "
+        "--set data.encoding=cp1252 for Excel's 'CSV' on Western Windows, or "
+        "--set data.encoding=utf-16 for its 'Unicode Text'."
+    )

@@ -1,0 +1,100 @@
+"""Which column of a table is the label, and whether it holds classes."""
+
+import re
+
+import numpy as np
+import pyarrow.compute as pc
+
+from fedmix_common.data.files.columns import FEW, named, names_identifier, share_of, too_varied
+from fedmix_common.data.files.contents import Named, Request
+from fedmix_common.data.files.header import NUMBER
+from fedmix_common.data.files.notices import notice
+from fedmix_common.data.files.problems import UnsettledError, as_option
+from fedmix_common.data.files.sheet import Sheet
+from fedmix_common.data.names import by_key, key_of, listed
+from fedmix_common.experiment.data import Data
+
+LABEL_NAMES = ("label", "labels", "class", "target", "outcome", "diagnosis", "y")
+
+
+def label_candidates(sheet: Sheet, data: Data, *, by_name: bool = False) -> list[str]:
+    """The columns that look like the label. `y` may also be a coordinate, so it has rivals."""
+    keys = list(sheet.names)
+    if by_their_name := [key for key in keys if key in LABEL_NAMES and key != "y"]:
+        return by_their_name
+    if by_name:
+        return []
+    texts = [key for key in keys if share_of([sheet.sample(key)]) == 0]
+    last_text = texts if texts == keys[-1:] else []
+    if "y" not in keys[:-1]:
+        return ["y"] if "y" in keys else last_text
+    spoken_for = {*map(key_of, [*(data.ignore or ()), data.group or ""]), *by_key(data.categories)}
+    has_rival = (last_text or ("x" in keys and keys[-1] != "x")) and keys[-1] not in spoken_for
+    return [keys[-1], "y"] if has_rival else ["y"]
+
+
+def question(sheet: Sheet, candidates: list[str], context: str = "") -> UnsettledError:
+    """Asks for the label, and suggests the likeliest column."""
+    keys = list(sheet.names)
+    counts = {key: pc.count_distinct(sheet.texts(key)).as_py() for key in keys}
+    ends_first = dict.fromkeys([*keys[-1:], *keys])
+    varied = [key for key in ends_first if counts[key] > 1 and not names_identifier(key)]
+    likely = (
+        candidates
+        or [key for key in varied if counts[key] <= FEW]
+        or [key for key in varied if not too_varied(counts[key], len(sheet))]
+    )
+    names = [sheet.names[key] for key in likely]
+    is_numbered = any(map(NUMBER.fullmatch, sheet.names.values()))
+    return UnsettledError(
+        f"{sheet.source}{' ' if context else ':'}{context} which column is the label? "
+        + (f"It may be {listed(names)}; check data.label below." if names else "Set data.label.")
+        + ("" if names else f" It has {listed(sheet.names.values(), 30)}.")
+        + (" If it has no header row, name its columns in data.columns." if is_numbered else ""),
+        **({"label": names[0]} if names else {}),
+    )
+
+
+def skip_unlabelled(sheet: Sheet, key: str, request: Request) -> None:
+    cells = sheet.texts(key, request.classes)
+    if not cells.null_count:
+        return
+    lacking = cells.is_null().to_numpy()
+    if lacking.all():
+        raise sheet.error(key, lacking, "is no label, and no other row has one. Check data.label.")
+    if request.data.unlabelled == "skip":
+        notice(f"Skipping {lacking.sum()} rows of {sheet.source} that have no label.")
+        sheet.keep(~lacking)
+        return
+    problem = f"is no label ({lacking.sum()} rows have none). Fill them in, or skip them."
+    if text := sheet.cells[key][int(lacking.argmax())].as_py():
+        classes = [*named([cells.drop_null()], request).names, text]
+        if len(classes) <= FEW and all(len(name) == len(text) > 1 for name in classes):
+            problem = "counts as no label. If it is a class, list it; if not, set "  # as in EU, NA
+            raise sheet.error(key, lacking, problem + "data.unlabelled=skip.", classes=classes)
+        listing = as_option("classes", classes) if len(classes) <= FEW else "data.classes"
+        problem += f" If it is a class, list all with {listing}."
+    raise sheet.error(key, lacking, problem, unlabelled="skip")
+
+
+def check_classes(labels: Named, sheets: list[Sheet], key: str, data: Data) -> None:
+    name, count = sheets[0].names[key], len(labels.names)
+    has_fractions = any(re.fullmatch(r"-?\d*[.,]\d+", value) for value in labels.names)
+    is_sparse = not data.classes and 3 * count > len(labels.codes)
+    measured = count > FEW and (
+        has_fractions or (is_sparse and all(map(str.isdigit, labels.names)))
+    )
+    is_identifier = names_identifier(name) and not re.match("class|label|category", key)
+    if measured or is_identifier or too_varied(count, len(labels.codes)):
+        raise UnsettledError(
+            f"{sheets[0].source}: column {name!r} looks like an identifier or a measurement, not "
+            "like classes. Name the label column with data.label."
+        )
+    alone = np.flatnonzero(np.bincount(labels.codes)[labels.codes] == 1)
+    if len(alone) and len(labels.codes) > FEW:
+        rows = np.concatenate([sheet.rows for sheet in sheets])
+        found = [f"{listed([labels.names[labels.codes[n]]])} in row {rows[n]}" for n in alone[:5]]
+        notice(
+            f"Column {name!r} has classes of one record: {', '.join(found)}. "
+            "If that is a second header, a note or a slip, remove or correct it."
+        )
