@@ -16,9 +16,9 @@ os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 # gRPC pings a peer from which no byte has come for a while, and gives up if the answer is late. On
 # a slow link a ping waits behind a whole model, so each side sends pulses, and a live peer is not
 # pinged. One that is too busy to pulse still answers pings, which need no Python.
-PULSE_SECONDS = 2.0
-_SILENCE_MS = 6000
-_ANSWER_MS = 7000
+PULSE_SECONDS = 3.0
+_SILENCE_MS = 7000
+_ANSWER_MS = 6000
 
 _BOTH_SIDES = (
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),

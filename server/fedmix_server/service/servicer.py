@@ -23,7 +23,7 @@ log = logging.getLogger("fedmix")
 Context = grpc.aio.ServicerContext[pb.WorkerMessage, pb.CoordinatorMessage]
 
 _HELLO_SECONDS = 30.0
-_GOODBYE_SECONDS = 5.0  # of silence
+_GOODBYE_SECONDS = 2 * PULSE_SECONDS  # of silence
 _SITE_UPLOADS = 8  # sites may be on slow links, which should not queue behind each other
 
 
