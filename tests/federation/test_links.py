@@ -1,9 +1,11 @@
 """Connections that are late, slow, silent, dead or many."""
 
+import asyncio
 import os
 import subprocess
 import sys
 import time
+from contextlib import asynccontextmanager
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.address import Address
 from fedmix_common.wire.experiment import encode_experiment
 from fedmix_server.service import servicer
+from fedmix_server.service.budget import UploadBudget
 from support.federation import eventually, linear, small
 from support.processes import fedmix
 from support.puppet import PuppetCoordinator, PuppetWorker
@@ -183,6 +186,18 @@ def test_a_worker_whose_python_stands_still_is_not_dropped(lab, caplog):
     done = fedmix("client", "--invite", invite, "--model", model)
     assert (done.returncode, done.stderr.count("Joined as")) == (0, 1)
     assert "has left" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_worker_that_waits_for_room_to_upload_is_not_dropped(lab, monkeypatch, caplog):
+    @asynccontextmanager
+    async def late_room(_budget, _size):
+        await asyncio.sleep(20)
+        yield
+
+    monkeypatch.setattr(UploadBudget, "room_for", late_room)
+    lab.train(small(ONE_TASK), model=weighing(40))
+    assert caplog.text.count("Joined as") == 1
 
 
 def test_names_go_to_the_systems_resolver_from_python_too(lab):
