@@ -14,6 +14,7 @@ from fedmix_client.training.trainer import Trainer
 from fedmix_common.cores import available_cores
 from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
+from fedmix_common.determinism import repeatable
 from fedmix_common.devices import describe_device, open_device, use_threads
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
@@ -85,6 +86,13 @@ class Workbench:
         self, task: pb.Task, held: Mapping[str, Bundle], interrupted: Callable[[], bool]
     ) -> Answer:
         """`held` is the newest model, pool and drift that the coordinator has sent."""
+        model = self._experiment.model
+        with repeatable(self._device, is_builtin=not model.is_custom and ":" not in model.name):
+            return self._do(task, held, interrupted)
+
+    def _do(
+        self, task: pb.Task, held: Mapping[str, Bundle], interrupted: Callable[[], bool]
+    ) -> Answer:
         if self._plan.data is not None:
             if len(task.clients) != 1:
                 raise MalformedError("a site is exactly one client")

@@ -8,6 +8,7 @@ import torch
 
 import fedmix
 from fedmix.launch.local import LocalWorkers
+from fedmix_client import workbench
 from fedmix_client.plan import WorkerPlan
 from fedmix_common import gpus
 from fedmix_common.cores import available_cores
@@ -159,6 +160,23 @@ def test_a_gpus_kernels_are_repeatable_for_a_task_and_then_as_before(monkeypatch
         assert kernel_settings() == (True, False, True, False, False, ":4096:8")
         raise KeyError
     assert kernel_settings() == before
+
+
+def test_a_worker_trains_with_those_kernels(monkeypatch, tmp_path):
+    seen = set()
+
+    def train(*arguments, real=workbench.Workbench._train):
+        seen.add(kernel_settings()[:3])
+        return real(*arguments)
+
+    def linear(input_shape, num_classes):
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, num_classes))
+
+    monkeypatch.setattr(workbench.Workbench, "_train", train)
+    monkeypatch.setattr(workbench, "repeatable", lambda _, is_builtin: repeatable(GPU, is_builtin))
+    fedmix.run(fedmix.Experiment(rounds=1), out=tmp_path, model=linear, device="cpu")
+    assert seen == {(True, False, True)}
+    assert kernel_settings()[:3] == (False, False, False)
 
 
 def test_a_layer_with_no_deterministic_kernel_still_trains():
