@@ -147,15 +147,15 @@ def test_a_named_invite_ends_the_common_one_and_fixes_the_name(lab):
 
 def test_revoking_dismisses_a_site_and_keeps_it_out(lab, caplog):
     server = lab.serve(sites_experiment())
-    options = {"invite": server.secrets.issue("north"), "data": write_site(lab.root / "a.npz", [0])}
-    Invite.read(options["invite"]).write(lab.root / "copy.json")
+    options = {"invite": lab.root / "copy.json", "data": write_site(lab.root / "a.npz", [0])}
+    Invite.read(server.secrets.issue("north")).write(options["invite"])
     site = server.worker(**options)
     eventually(lambda: "Joined as north" in caplog.text)
     server.secrets.revoke("north")
     with pytest.raises(RefusedError, match="has ended"):
         site.result()
     with pytest.raises(RefusedError, match="revoked"):
-        server.worker(**options | {"invite": lab.root / "copy.json"}).result()
+        server.worker(**options).result()
 
 
 def test_a_name_belongs_to_its_first_site_whose_newer_connection_wins(lab):
