@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
+from fedmix_client.site.policy import SitePolicy
+from fedmix_client.site.site import Site
 from fedmix_common.data.agreement import SiteDescription, agree
 from fedmix_common.data.names import distinct
 from fedmix_common.errors import InputError
@@ -107,3 +109,19 @@ def test_case_matters_only_in_an_alphabet():
         "y",
     )
     assert distinct("aAbBcC") == tuple("AaBbCc")
+
+
+def test_codes_stay_apart_across_sites_and_in_their_means(tmp_path):
+    run = load_experiment("demo", {"data": {"source": "sites", "spellings": "different"}})
+    sites = {}
+    for name, codes in {"one": ["038", "38"], "two": ["38", "38.0"]}.items():
+        rows = "".join(f"{'aA'[n % 2]},{n % 7},{codes[n % 2]}\n" for n in range(60))
+        (tmp_path / f"{name}.csv").write_text("gene,dose,label\n" + rows)
+        sites[name] = Site(tmp_path / f"{name}.csv", SitePolicy(), run)
+    schema = agree({name: site.describe() for name, site in sites.items()}, run)
+    assert (schema.classes, schema.columns[0].categories) == (("038", "38", "38.0"), ("A", "a"))
+    sites["two"].prepare(schema)
+    assert sites["two"].train.records.y[:2].tolist() == [1, 2]
+    means = sites["two"].release_means()
+    assert not means.y[:, 0].any()
+    np.testing.assert_allclose(means.x[:, :2], means.y[:, [2, 1]], rtol=1e-5)

@@ -67,6 +67,8 @@ def test_dates_and_error_cells_are_named(book):
 
 
 def test_text_among_typed_numbers_does_not_set_their_decimal_mark(book):
+    files = read(book([["a", "label"], [1.125, "x"], ["\u22122.500", "y"]]))
+    assert files.train.x.tolist() == [[1.125], [-2.5]]
     with pytest.raises(InputError, match="row 3, column 'a': '2,5'"):
         read(book([["a", "label"], [1.125, "x"], ["2,5", "y"]]))
 

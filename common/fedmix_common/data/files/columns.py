@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fedmix_common.data.description import MAX_CATEGORIES
 from fedmix_common.data.files.contents import Named, Request
-from fedmix_common.data.files.sheet import LOOKS_NUMERIC, Sheet, matches
+from fedmix_common.data.files.sheet import Sheet, matches
 from fedmix_common.data.files.spellings import check_spellings
 from fedmix_common.data.names import key_of
 
@@ -20,19 +20,28 @@ _IDENTIFIER = re.compile(
     r"|^(patient|subject|record|customer|user|account|phone) ?(id|no|number)$"
     r"|^(phone|address|date of birth|birth ?date)$"
 )
-_MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])\pL*\.?"
+_MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
 _DAY, _YEAR = r"[0-3]?\d", r"(1[89]|2\d)?\d\d"
-DATE = (
-    rf"(?i)^(\pL+, )?((1[89]|2\d)\d\d[-/.][01]?\d[-/.]{_DAY}|{_DAY}[-/.]{_DAY}[-/.]{_YEAR}"
-    rf"|{_DAY}\.?[- ]?{_MONTH}[- ]?{_YEAR}|{_MONTH} {_DAY},? {_YEAR})([T, ]+\d\d?:\d\d.*)?$"
+DATE = re.compile(
+    rf"(?i)([a-z]+, )?((1[89]|2\d)\d\d[-/.][01]?\d[-/.]{_DAY}|{_DAY}[-/.]{_DAY}[-/.]{_YEAR}"
+    rf"|{_DAY}\.?[- ]?{_MONTH}[- ]?{_YEAR}|{_MONTH} {_DAY},? {_YEAR})([T, ]+\d\d?:\d\d.*)?"
 )
-_SPREADSHEET_ERROR = r"^(#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)|#{4,})$"
+LEADING_ZERO = re.compile(r"0\d{2,}")
+# For pyarrow, in which \pZ is any space and \pS any symbol.
+_LOOKS_NUMERIC = r"^[\pS\pZ(+-]*[.,]?\d[\d.,\pZ'\x{2019}]*([eE][-+]?\d+)?[\pS\pZ%)-]*$"
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)|#{4,}")
 
 
-def share_of(samples: Sequence[pa.ChunkedArray], pattern: str = LOOKS_NUMERIC) -> float | None:
-    """How much of a column matches, over its files, or None if it is empty."""
-    shares = [matches(sample, pattern).mean() for sample in samples if len(sample)]
+def numeric_share(samples: Sequence[pa.ChunkedArray]) -> float | None:
+    """How much of a column looks like numbers, over its files, or None if it is empty."""
+    shares = [matches(sample, _LOOKS_NUMERIC).mean() for sample in samples if len(sample)]
     return float(np.mean(shares)) if shares else None
+
+
+def share_like(samples: Sequence[pa.ChunkedArray], pattern: re.Pattern[str]) -> float:
+    """Of about a hundred cells a file. pyarrow would compile the pattern anew for each column."""
+    cells = [cell for some in samples for cell in some[:: len(some) // 100 + 1].to_pylist()]
+    return sum(bool(pattern.fullmatch(cell)) for cell in cells) / max(1, len(cells))
 
 
 def names_identifier(name: str) -> bool:
@@ -54,10 +63,9 @@ def named(columns: Sequence[pa.ChunkedArray], request: Request) -> Named:
 
 def check_names(sheet: Sheet, key: str, request: Request) -> None:
     """Refuse cells that would wrongly become a class, category or owner, or wrongly share one."""
-    values = pa.chunked_array([sheet.texts(key).drop_null().unique()])
-    if errors := values.filter(matches(values, _SPREADSHEET_ERROR)).to_pylist():
+    values = sheet.texts(key).drop_null().unique().to_pylist()
+    if errors := [value for value in values if _SPREADSHEET_ERROR.fullmatch(value)]:
+        faulty = pc.is_in(sheet.cells[key], pa.array(errors)).to_numpy()
         problem = "is a formula's error. Correct it, or count it as empty."
-        raise sheet.error(
-            key, matches(sheet.cells[key], _SPREADSHEET_ERROR), problem, missing=errors
-        )
-    check_spellings(values.to_pylist(), f"{sheet.source}, column {sheet.names[key]!r}", request)
+        raise sheet.error(key, faulty, problem, missing=errors)
+    check_spellings(values, f"{sheet.source}, column {sheet.names[key]!r}", request)

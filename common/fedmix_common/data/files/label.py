@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from fedmix_common.data.files.columns import FEW, named, names_identifier, share_of, too_varied
+from fedmix_common.data.files.columns import FEW, named, names_identifier, numeric_share, too_varied
 from fedmix_common.data.files.contents import Named, Request
 from fedmix_common.data.files.header import NUMBER
 from fedmix_common.data.files.notices import notice
@@ -24,7 +24,7 @@ def label_candidates(sheet: Sheet, data: Data, *, by_name: bool = False) -> list
         return by_their_name
     if by_name:
         return []
-    texts = [key for key in keys if share_of([sheet.sample(key)]) == 0]
+    texts = [key for key in keys if numeric_share([sheet.sample(key)]) == 0]
     last_text = texts if texts == keys[-1:] else []
     if "y" not in keys[:-1]:
         return ["y"] if "y" in keys else last_text

@@ -149,10 +149,7 @@ def _review_inputs(table: Table, problems: Problems) -> None:
     unusable: dict[str, list[str]] = {"dates": [], "identifiers and free text": []}
     for key, kind in kinds.items():
         with problems.noted():
-            if (
-                key not in declared
-                and (columns.share_of(table.samples(key), columns.DATE) or 0) > 0.5
-            ):
+            if key not in declared and columns.share_like(table.samples(key), columns.DATE) > 0.5:
                 unusable["dates"].append(table.names[key])
             elif _identifies(table, key, kind):
                 unusable["identifiers and free text"].append(table.names[key])
@@ -177,7 +174,7 @@ def _review_input(table: Table, key: str, kind: str) -> None:
     if kind == "category":
         for sheet in table.sheets:
             columns.check_names(sheet, key, table.request)
-    elif columns.share_of(table.samples(key), r"^0\d{2,}$"):
+    elif columns.share_like(table.samples(key), columns.LEADING_ZERO):
         notice(
             f"Column {table.names[key]!r} has leading zeros, and is read as a number. "
             "If it holds codes, list them in data.categories."

@@ -17,9 +17,8 @@ from fedmix_common.experiment.data import MAX_VALUE, Data
 
 MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "\\n"]
 MISSING_NUMBER = [*MISSING, "none", "-", "\u2013", "\u2014", ".", "n.a."]  # may be categories
-# Regular expressions for pyarrow, in which \pZ is any space, \pS any symbol and \p{Sc} a currency.
+# Regular expressions for pyarrow, in which \pZ is any space and \p{Sc} a currency.
 _SPACED_THOUSANDS = r"(\d)[\pZ'\x{2019}](\d{3})"
-LOOKS_NUMERIC = r"^[\pS\pZ(+-]*[.,]?\d[\d.,\pZ'\x{2019}]*([eE][-+]?\d+)?[\pS\pZ%)-]*$"
 _UNIT = r"(?P<unit>[%\p{Sc}])"
 
 
@@ -127,7 +126,10 @@ class Sheet:
             with suppress(pa.ArrowInvalid):
                 values = pc.cast(cells, pa.float64())
         if values is None and key in self._typed:
-            raise self._not_numbers(key, cells.is_valid().to_numpy() & ~matches(cells, _TYPED))
+            cells = pc.replace_substring(cells, "\u2212", "-")  # typed in by hand, as text
+            if (faulty := cells.is_valid().to_numpy() & ~matches(cells, _TYPED)).any():
+                raise self._not_numbers(key, faulty)
+            values = pc.cast(cells, pa.float64())
         if values is None:
             decimal, (cells, unit) = self._decimal_mark(key), self._bare(key)
             cells = pc.replace_substring(cells, "," if decimal == "." else ".", "")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedmix_common.data.files.columns import check_names, named, share_of
+from fedmix_common.data.files.columns import check_names, named, numeric_share
 from fedmix_common.data.files.contents import BATCH_VALUES, Array, Inputs, Named, Request
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import Problems
@@ -28,6 +28,7 @@ class Table(Inputs):
         self.names = {key: name for key, name in sheets[0].names.items() if key not in not_inputs}
         self.numbers = cache(self._numbers)
         self.texts = cache(self._texts)
+        self._kind = cache(self._find_kind)
         self.samples = cache(lambda key: [sheet.sample(key) for sheet in sheets])
         self._declared = by_key(request.data.categories)
         ignored = set(map(key_of, request.data.ignore or ()))
@@ -82,10 +83,10 @@ class Table(Inputs):
             for rows in pc.binary_join_element_wise(*cells, "\x1f").cast(pa.binary()).chunks:
                 yield from rows.to_pylist()
 
-    def _kind(self, key: str) -> str:
+    def _find_kind(self, key: str) -> str:
         if key in self._declared:
             return "category"
-        share = share_of(self.samples(key))
+        share = numeric_share(self.samples(key))
         return "empty" if share is None else "number" if share >= 0.5 else "category"
 
     def _values(self, column: Column) -> Array:

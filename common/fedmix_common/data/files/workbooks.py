@@ -117,5 +117,5 @@ def _check_size(file: Path) -> None:
                 if width * int(corner[2]) > limits.SHEET_CELLS:
                     raise InputError(
                         f"{file} has a sheet that reaches cell {b''.join(corner.groups()).decode()}"
-                        f"; the limit is {limits.SHEET_CELLS:,} cells. Delete what is not data."
+                        f"; the limit is {limits.SHEET_CELLS:,} cells. Save its data as a CSV."
                     )
