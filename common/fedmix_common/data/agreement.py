@@ -105,7 +105,7 @@ def _classes(sites: _Sites, data: Data) -> tuple[str, ...]:
         _same(
             named,
             "label their records differently (if that is right, list all in data.classes)",
-            lambda site: "numbers" if all(map(str.isdigit, site.classes)) else "names",
+            lambda site: "numbers" if "".join(site.classes).replace(".", "").isdigit() else "names",
         )
         classes = _united("The classes", (site.classes for site in named.values()), data)
     if len(classes) > MAX_CLASSES:

@@ -233,4 +233,5 @@ def _may_hold_thousands(cells: pa.ChunkedArray) -> bool:
 
 
 def _without(cells: pa.ChunkedArray, missing: list[str]) -> pa.ChunkedArray:
-    return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(missing)), None, cells)
+    is_missing = pc.is_in(pc.ascii_lower(cells), pa.array(missing))
+    return pc.if_else(is_missing, None, cells) if pc.any(is_missing).as_py() else cells
