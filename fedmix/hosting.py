@@ -10,7 +10,6 @@ from fedmix.planning import (
     OnRound,
     OnStatus,
     RunResult,
-    default_folder,
     plan_server,
     run_server,
     with_model,
@@ -20,7 +19,7 @@ from fedmix_common.experiment import Experiment, load_experiment
 from fedmix_common.models import ModelFactory
 from fedmix_common.wire.address import Address
 from fedmix_server.service.listener import choose_addresses
-from fedmix_server.storage.header import as_stored
+from fedmix_server.storage.header import as_stored, default_folder
 from fedmix_server.trust.certificates import read_identity
 from fedmix_server.trust.location import remember, secrets_folder
 from fedmix_server.trust.secrets import Secrets

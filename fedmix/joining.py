@@ -1,8 +1,9 @@
 """`fedmix.join`: be a worker."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedmix.event_loop import run_to_end
 from fedmix_client.plan import WorkerPlan
@@ -28,13 +29,15 @@ def join(
     policy: SitePolicy | None = None,
     wait: float = WorkerPlan.patience,
     await_extension: bool = False,
+    settings: Mapping[str, Any] | None = None,
 ) -> None:
     """Work for the coordinator that wrote `invite`, until its run has finished.
 
     With `data`, a path or a torch Dataset, this worker is a site, and `policy` holds its privacy
     rules. `model` is a factory or `FILE.py:NAME`, for runs that train a custom model. `wait` is
     how many seconds to keep dialling while the run makes no progress. With `await_extension`, a
-    run that has already finished is dialled until it is extended.
+    run that has already finished is dialled until it is extended. `settings` say how the
+    site's files were saved, as `{"data.encoding": "cp1252"}`.
     """
     run_worker(
         WorkerPlan(
@@ -49,6 +52,7 @@ def join(
             policy=policy or SitePolicy(),
             patience=wait,
             await_extension=await_extension,
+            settings=settings or {},
         )
     )
 

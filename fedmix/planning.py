@@ -46,11 +46,6 @@ class RunResult:
         return self.metrics[-1].accuracy
 
 
-def default_folder(experiment: ExperimentSource) -> Path:
-    name = experiment.data.source if isinstance(experiment, Experiment) else Path(experiment).stem
-    return Path("runs") / name
-
-
 def plan_server(
     experiment: Experiment,
     out: Path,

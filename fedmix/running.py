@@ -20,7 +20,6 @@ from fedmix.planning import (
     OnRound,
     OnStatus,
     RunResult,
-    default_folder,
     plan_server,
     run_server,
     with_model,
@@ -32,7 +31,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import load_experiment
 from fedmix_common.models import ModelFactory
 from fedmix_common.storage import cache_dir
-from fedmix_server.storage.header import as_stored
+from fedmix_server.storage.header import as_stored, default_folder
 from fedmix_server.storage.lock import exclusive
 from fedmix_server.trust.secrets import Secrets
 

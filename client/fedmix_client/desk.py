@@ -23,8 +23,8 @@ T = TypeVar("T")
 
 
 class Desk:
-    def __init__(self, plan: WorkerPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: WorkerPlan, salt: str) -> None:
+        self._plan, self._salt = plan, salt
         self._thread = ThreadPoolExecutor(1)
         self._slot = 0
         self._workbench: Workbench | None = None
@@ -34,7 +34,7 @@ class Desk:
         if experiment.is_sites_run != (self._plan.data is not None):
             raise RefusedError("A worker is a site if and only if it was started with --data.")
         self._slot = welcome.slot
-        return await self._on_thread(lambda bench: bench.greet(experiment))
+        return await self._on_thread(lambda bench: bench.greet(experiment, self._salt))
 
     async def prepare(self, schema: str) -> pb.WorkerMessage:
         def prepare(bench: "Workbench") -> pb.WorkerMessage:

@@ -25,7 +25,6 @@ from fedmix_common.tensors.codec import layout_of, pack, parameter_names, runs, 
 from fedmix_common.tensors.compression import compress
 from fedmix_common.tensors.grid import GridSum
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.invite import Invite
 
 if TYPE_CHECKING:
     from fedmix_client.site.site import Site
@@ -48,7 +47,7 @@ class Workbench:
         self._made_from: tuple[Experiment, DataSchema | None] | None = None
         self._loaded: Bundle | None = None
 
-    def greet(self, experiment: Experiment) -> pb.WorkerMessage:
+    def greet(self, experiment: Experiment, salt: str) -> pb.WorkerMessage:
         """A site describes its data, and a benchmark worker gets ready at once."""
         if experiment.model.is_custom and self._factory is None:
             raise InputError(
@@ -59,9 +58,15 @@ class Workbench:
         if self._plan.data is None:
             return self.prepare(None)
         from fedmix_client.site.site import Site  # benchmark workers start faster without it
+        from fedmix_common.data.files.reading import with_reading_keys
 
-        self._site, self._made_from = Site(self._plan.data, self._plan.policy, experiment), None
-        marks = self._site.marks(salt=Invite.read(self._plan.invite).ca)
+        # Which of a workbook's sheets is read is for the site alone to say.
+        data = with_reading_keys(
+            experiment.data.model_copy(update={"sheet": None}), self._plan.settings
+        )
+        own = experiment.model_copy(update={"data": data})
+        self._site, self._made_from = Site(self._plan.data, self._plan.policy, own), None
+        marks = self._site.marks(salt)
         return pb.WorkerMessage(description=self._site.describe().model_dump_json(), marks=marks)
 
     def prepare(self, schema: DataSchema | None) -> pb.WorkerMessage:

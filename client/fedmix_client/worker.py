@@ -48,7 +48,7 @@ async def work(plan: WorkerPlan) -> None:
     invite = Invite.read(plan.invite)
     hello = make_hello(plan, invite)
     started, standstill, has_complained = time.time(), _Standstill(), False
-    with closing(Desk(plan)) as desk:
+    with closing(Desk(plan, salt=invite.ca)) as desk:
         while True:
             address = Address.parse(plan.server or invite.address)
             async with open_channel(invite, address) as channel:

@@ -44,7 +44,7 @@ class StorageError(FedmixError):
 
 
 class UnreachableError(FedmixError):
-    """The coordinator did not answer in time."""
+    """The coordinator, the hub or a cluster did not answer in time."""
 
     exit_code = 8
 

@@ -40,6 +40,7 @@ def up(
     ] = False,
     wait: options.Wait = WorkerPlan.patience,
     await_extension: options.AwaitExtension = False,
+    settings: options.Reading = None,
     min_group: options.MinGroup = SitePolicy.min_group,
     epsilon: options.Epsilon = None,
     delta: options.Delta = SitePolicy.delta,
@@ -55,6 +56,7 @@ def up(
     worker = WorkerPlan(
         *(invite, server, data, benchmark_data, name, model, "auto", threads, policy, wait),
         await_extension=await_extension,
+        settings=options.reading_keys(settings),
     )
     plan = ContainersPlan(worker, state_volume, image, gpus, workers, user)
     with containers.open_engine() as engine:

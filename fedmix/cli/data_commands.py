@@ -13,10 +13,6 @@ from fedmix_client.site.policy import SitePolicy
 Inputs = Annotated[
     Path, Argument(metavar="PATH", help="A folder of images, a table, an .npz or LEAF JSON.")
 ]
-Reading = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="How the file was saved, as data.encoding=cp1252."),
-]
 
 
 def inspect(
@@ -45,26 +41,30 @@ def inspect(
 
 
 def evaluate(
-    run_dir: options.RunDir, path: Inputs, model: options.Model = None, settings: Reading = None
+    run_dir: options.RunDir,
+    path: Inputs,
+    model: options.Model = None,
+    settings: options.Reading = None,
 ) -> None:
     """Score a run's model on labelled records."""
     from fedmix import inference
-    from fedmix_common.experiment import parse_settings
 
     show_log()
-    score = inference.evaluate(run_dir, path, model, settings=parse_settings(settings or ()))
+    score = inference.evaluate(run_dir, path, model, settings=options.reading_keys(settings))
     print(
         f"accuracy {score.accuracy:.4f} ({score.correct} of {score.records}), loss {score.loss:.4f}"
     )
 
 
 def predict(
-    run_dir: options.RunDir, path: Inputs, model: options.Model = None, settings: Reading = None
+    run_dir: options.RunDir,
+    path: Inputs,
+    model: options.Model = None,
+    settings: options.Reading = None,
 ) -> None:
     """Print the predicted class of each input, as CSV."""
     from fedmix import inference
-    from fedmix_common.experiment import parse_settings
 
     show_log()
-    rows = inference.predict(run_dir, path, model, settings=parse_settings(settings or ()))
+    rows = inference.predict(run_dir, path, model, settings=options.reading_keys(settings))
     inference.write_predictions(rows, sys.stdout)

@@ -31,15 +31,15 @@ def run(
     tensorboard: options.TensorBoard = False,
 ) -> None:
     """Run a coordinator and its workers on this machine."""
-    resolved = options.experiment_from(experiment, settings)
+    resolved, folder = options.run_of(experiment, settings, out)
     outlive_terminal()
     show_log()
     with progress_view(resolved.rounds) as callbacks:
-        from fedmix import planning, running
+        from fedmix import running
 
         result = running.run(
             resolved,
-            out=out or planning.default_folder(experiment),
+            out=folder,
             workers=workers,
             threads=threads,
             device=device,
@@ -76,15 +76,15 @@ def server(
     tensorboard: options.TensorBoard = False,
 ) -> None:
     """Coordinate a run for workers that join with its invite."""
-    resolved = options.experiment_from(experiment, settings)
+    resolved, folder = options.run_of(experiment, settings, out)
     outlive_terminal()
     show_log()
     with progress_view(resolved.rounds) as callbacks:
-        from fedmix import hosting, planning
+        from fedmix import hosting
 
         result = hosting.serve(
             resolved,
-            out=out or planning.default_folder(experiment),
+            out=folder,
             listen=listen,
             advertise=advertise,
             secrets=secrets,
@@ -112,6 +112,7 @@ def client(
     ] = None,
     wait: options.Wait = WorkerPlan.patience,
     await_extension: options.AwaitExtension = False,
+    settings: options.Reading = None,
     min_group: options.MinGroup = SitePolicy.min_group,
     epsilon: options.Epsilon = None,
     delta: options.Delta = SitePolicy.delta,
@@ -132,6 +133,7 @@ def client(
         *(invite, server, data, benchmark_data, name, model, device, threads, policy, wait),
         owns_process=True,
         await_extension=await_extension,
+        settings=options.reading_keys(settings),
     )
     run_worker(plan)
 

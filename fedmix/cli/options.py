@@ -1,7 +1,7 @@
 """Arguments and options that several commands take."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,6 +13,10 @@ ExperimentArgument = Annotated[
 ]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key. Repeatable.")
+]
+Reading = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="How the file was saved, as data.encoding=cp1252."),
 ]
 Out = Annotated[
     Path | None,
@@ -78,3 +82,17 @@ def experiment_from(source: str, settings: list[str] | None) -> "Experiment":
     from fedmix_common.experiment import load_experiment, parse_settings
 
     return load_experiment(source, parse_settings(settings or ()))
+
+
+def run_of(source: str, settings: list[str] | None, out: Path | None) -> tuple["Experiment", Path]:
+    """The experiment as it goes on in its run folder, and that folder."""
+    from fedmix_server.storage.header import as_stored, default_folder
+
+    folder = out or default_folder(source)
+    return as_stored(experiment_from(source, settings), folder), folder
+
+
+def reading_keys(settings: list[str] | None) -> dict[str, Any]:
+    from fedmix_common.experiment import parse_settings
+
+    return parse_settings(settings or ())

@@ -1,5 +1,7 @@
 """A worker's plan as the options of `fedmix client`."""
 
+import json
+
 from fedmix_client.plan import WorkerPlan
 
 
@@ -29,5 +31,9 @@ def client_options(plan: WorkerPlan) -> list[str]:
     }
     return [
         *(f"{option}={value}" for option, value in options.items() if value is not None),
+        *(
+            f"--set={key}={json.dumps(value, ensure_ascii=False)}"
+            for key, value in plan.settings.items()
+        ),
         *(option for option, is_given in flags.items() if is_given),
     ]

@@ -34,7 +34,7 @@ from fedmix_server.trust.secrets import Secrets
 
 log = logging.getLogger("fedmix")
 
-_RELEASE_SECONDS = 60.0  # a site on a slow link may still be taking the last model
+_RELEASE_SECONDS = 3600.0  # for a site on a slow link to take the last model; a dead one is dropped
 _MOST_PLATFORMS = 100
 
 

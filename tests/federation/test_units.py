@@ -1,5 +1,9 @@
 """Sites whose files differ, and what happens once their owners mend them."""
 
+import os
+from itertools import combinations
+from pathlib import Path
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
@@ -111,3 +115,30 @@ def test_a_site_that_was_turned_away_joins_once_it_is_mended(lab, data, mistake)
         join_all(server, data)[-1].result()
     server.worker(name="c", data=write_patients(data["c"], 2))
     assert [each.clients for each in server.finished().metrics] == [3, 3, 3]
+
+
+def test_each_site_says_how_its_own_file_was_saved(lab, data):
+    odd = data.pop("c")
+    odd.write_bytes(odd.read_text().encode("utf-16"))
+    server = lab.serve(sites_experiment({"rounds": 1}))
+    join_all(server, data)
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        server.worker(name="c", data=odd).result()
+    server.worker(name="c", data=odd, settings={"data.encoding": "utf-16"})
+    assert next(iter(server.finished().metrics)).sites["c"].records == 30
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(
+    ("pattern", "settings"),
+    [
+        ("heart/sites/*", {}),
+        ("banks/[mpr]*", {"data.label": "Y", "data.ignore": ["ID"]}),
+        ("housing/[bcis]*", {"data.label": "ocean_proximity"}),
+    ],
+)
+def test_real_sites_that_truly_differ_are_not_stopped(pattern, settings):
+    files = sorted(Path(os.environ["FEDMIX_TEST_DATA"]).glob(pattern))
+    assert len(files) >= 3
+    for some in (files, *combinations(files, 2)):
+        compare({file.stem: file for file in some}, settings)

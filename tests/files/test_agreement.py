@@ -92,15 +92,6 @@ def test_a_description_past_its_limits_is_invalid(change):
         SiteDescription.model_validate(images((1, 8, 8), []).model_dump() | change)
 
 
-def test_arrays_in_different_units_are_a_conflict():
-    sites = {
-        name: images((1, 8, 8), [(spread, spread)]).model_copy(update={"pixels": False})
-        for name, spread in {"a": 64, "b": 0.25}.items()
-    }
-    with pytest.raises(InputError, match="as large at 'a' as at 'b'"):
-        agree(sites, experiment())
-
-
 def test_case_matters_only_in_an_alphabet():
     assert distinct(["Y", "y", "N", "n", "class_10", "Class 2"]) == (
         "Class 2",

@@ -99,8 +99,8 @@ class Federation:
                 self._plan.pop(0)
                 getattr(self, fault)(site)
                 self.struck.update([fault, phase])
-            elif phase == "EVALUATE result" and message.result.id.round > self._last_round:
-                self._last_round = message.result.id.round
+            elif phase == "TRAIN task" and message.task.id.round > self._last_round:
+                self._last_round = message.task.id.round
                 if wanted not in ("model", *TASKS[2:]):  # the rest come only after connecting
                     self.cut(site)
 
@@ -150,7 +150,7 @@ def survive(root, plan, seconds):
     rounds = 3 * len(plan) + 5
     chaos = Federation(root, "chaos", rounds, plan)
     folder = chaos.run(seconds)
-    assert sum(chaos.struck[fault] for fault in FAULTS) == len(plan)
+    assert sum(chaos.struck[fault] for fault in FAULTS) == len(plan), chaos.struck
     everyone = sorted(HOLDINGS)
     attendance = [(each.round, each.participants, sorted(each.sites)) for each in folder.metrics]
     assert attendance == [(number + 1, everyone, everyone) for number in range(rounds)]

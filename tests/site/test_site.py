@@ -386,3 +386,22 @@ def test_the_secret_is_made_once():
     with ThreadPoolExecutor(8) as threads:
         (secret,) = set(threads.map(lambda _: site_secret(), range(8)))
     assert len(secret) == 32
+
+
+def test_a_coordinator_gets_one_description_from_each_start(table):
+    policy = SitePolicy()
+    first = Site(table, policy, experiment({"data.ignore": ["city"]})).describe()
+    assert (
+        Site(table, policy, experiment({"data.ignore": ["city"], "data.missing": [20]})).describe()
+        == first
+    )
+    with pytest.raises(RefusedError, match="'city' was not part of it"):
+        Site(table, policy, experiment())
+
+
+def test_a_data_loader_is_refused_with_the_remedy():
+    loader = torch.utils.data.DataLoader(
+        torch.utils.data.TensorDataset(torch.eye(4), torch.arange(4))
+    )
+    with pytest.raises(InputError, match=r"data=loader\.dataset"):
+        Site(loader, SitePolicy(), experiment())

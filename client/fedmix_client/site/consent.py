@@ -46,14 +46,18 @@ def stands(
     return True
 
 
-def is_mended(earlier: Match, contents: Contents, terms: Terms, path: str | None) -> bool:
+def is_mended(
+    earlier: Match, contents: Contents, terms: Terms, path: str | None, policy: SitePolicy
+) -> bool:
     """Whether files that no run has accepted have changed. Only their description has left."""
     entry = earlier.entry
     if entry.has_joined or entry.grouping or entry.spent_on_names:
         return False
-    told = entry.digest, entry.terms.label, entry.terms.columns
+    if entry.described_by == policy.consent_id:  # only the owner can mend, by a restart
+        return False
+    told = entry.digest, entry.terms.label, entry.terms.columns, entry.terms.layout
     is_same_data = path == entry.path or earlier.overlap == 1
-    return is_same_data and told != (contents.digest, terms.label, terms.columns)
+    return is_same_data and told != (contents.digest, terms.label, terms.columns, terms.layout)
 
 
 def _new_classes(entry: Entry, contents: Contents) -> list[str]:
@@ -81,6 +85,8 @@ def _obstacle(old: Terms, new: Terms) -> str | None:
     """Why a release on the old terms cannot stand in for one on the new."""
     if new.label != old.label:
         return f"the label was {old.label!r} and is now {new.label!r}"
+    if new.layout != old.layout:
+        return f"its arrays were read as {old.layout}"
     for name, kind in new.columns.items():
         if name not in old.columns or {kind, old.columns[name]} == {"number", "category"}:
             return f"column {name!r} was not part of it as a {kind}"

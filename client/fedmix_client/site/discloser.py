@@ -56,8 +56,8 @@ class Discloser:
         dry: bool,
     ) -> None:
         self._contents, self._experiment, self._dry = contents, experiment, dry
-        self._secret = site_secret()
-        self._decoded: dict[tuple[int, ...], Array] = {}
+        self._secret, self._process = site_secret(), policy.consent_id
+        self._decoded: dict[tuple[tuple[int, ...], bool], Array] = {}
         keyed = (
             hashlib.blake2s(record, key=self._secret, digest_size=8).digest()
             for record in contents.inputs.hashes.tolist()
@@ -67,7 +67,7 @@ class Discloser:
         terms = self._wanted_terms(policy)
         with ledger.locked():
             earlier = ledger.matches(self._marks, path)
-            if earlier and is_mended(earlier[-1], contents, terms, path):
+            if earlier and is_mended(earlier[-1], contents, terms, path, policy):
                 # Statistics of two splits of the same records could be subtracted.
                 terms = terms.model_copy(update={"holdout": earlier[-1].entry.terms.holdout})
                 self._begin(terms, earlier, path, earlier[-1].entry.consent_id)
@@ -99,7 +99,7 @@ class Discloser:
         if not self.entry.terms.budget and len(self._contents) >= self.entry.terms.floor:
             records.append(mark(salt.encode(), np.sort(self._marks.labelled).tobytes()))
         holdout = mark(self._secret, b"holdout/" + np.sort(self._held_out).tobytes())
-        return pb.Marks(records=records, holdout=holdout)
+        return pb.Marks(records=records, holdout=holdout, is_first_run=not self.entry.has_joined)
 
     def random(self, *purpose: object) -> np.random.Generator:
         """Draws that only the site can know, and that are the same each time it asks."""
@@ -109,9 +109,9 @@ class Discloser:
     def stored(self, schema: DataSchema, *, keep_missing: bool = False) -> Array:
         if schema.columns:
             return encode(self._contents, schema, keep_missing=keep_missing)
-        if schema.input_shape not in self._decoded:
-            self._decoded = {schema.input_shape: encode(self._contents, schema)}
-        return self._decoded[schema.input_shape]
+        if (form := (schema.input_shape, schema.deep)) not in self._decoded:
+            self._decoded = {form: encode(self._contents, schema)}
+        return self._decoded[form]
 
     def release(self) -> Release:
         with ledger.locked():
@@ -138,6 +138,7 @@ class Discloser:
             floor=policy.min_group,
             holdout=min(data.holdout, LARGEST_HOLDOUT),
             budget=budget_for(policy, self._experiment),
+            layout=data.layout or "images",
             label=contents.label_column and key_of(contents.label_column),
             columns=describing.input_columns(cast("Table", contents.inputs), data)
             if is_table
@@ -190,6 +191,7 @@ class Discloser:
             terms=terms,
             description=site,
             has_joined=False,
+            described_by=self._process,
             spent_on_names=bool(terms.budget and not data.classes),
         )
 
@@ -201,7 +203,7 @@ class Discloser:
         assert budget
         describing.own_schema(site, data, declared=True).limits()
         if data.classes:
-            classes = declared_names(data.classes, "data.classes")
+            classes = declared_names(data.classes, "data.classes", data.spellings)
         else:
             counts = self._contents.known_labels.counts()
             epsilon, delta = budget.epsilon * _NAMES_EPSILON, budget.delta * _NAMES_DELTA

@@ -8,8 +8,6 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, Data
 
-_OTHER_UNITS = 100  # standard deviations between a site's mean and the run's
-
 
 def check_fit(site: SiteDescription, schema: DataSchema, data: Data) -> None:
     _check_limits(schema)
@@ -30,27 +28,6 @@ def check_fit(site: SiteDescription, schema: DataSchema, data: Data) -> None:
         )
     if site.columns:
         _check_columns(site, schema, data)
-    _check_units(site, schema)
-
-
-def _check_units(site: SiteDescription, schema: DataSchema) -> None:
-    """A site that joins late had no part in the scaling, and may be far outside it."""
-    if site.pixels or (schema.mean, schema.std) == ((0.0,), (1.0,)):
-        return
-    agreed = list(zip(schema.mean, schema.std, strict=False))
-    own = {f"Entry {n} of an input": (scale, n) for n, scale in enumerate(site.scales)}
-    scales, start = {key_of(column.name): column.scale for column in site.columns}, 0
-    for column in schema.columns:
-        if scale := scales[key_of(column.name)]:
-            own[f"Column {column.name!r}"] = scale, start
-        start += column.width
-    for what, ((mean, _), place) in own.items():
-        centre, std = agreed[place % len(agreed)]
-        if abs(mean - centre) > _OTHER_UNITS * std and (centre, std) != (0.0, 1.0):
-            raise InputError(
-                f"{what} has a mean of {mean:g} here, but {centre:g} with a standard deviation of "
-                f"{std:g} in the run. Use the same units as the other sites."
-            )
 
 
 def _check_limits(schema: DataSchema) -> None:

@@ -40,6 +40,7 @@ class Entry(BaseModel):
     description: SiteDescription
     spent_on_names: bool = False
     has_joined: bool = True  # until it has, nothing but the description has left
+    described_by: str = ""  # the `consent_id` of the process that wrote the description
     grouping: Grouping | None = None
     layout: DataSchema | None = None  # of the means, once there are any
 
@@ -118,7 +119,7 @@ def _read(file: Path, *names: str) -> tuple[Entry, list[torch.Tensor]]:
     try:
         with safe_open(file, "pt") as stored:
             entry = Entry.model_validate_json(stored.metadata()["entry"])
-            return entry, [stored.get_tensor(name) for name in names]
+            return entry, [stored.get_tensor(name).clone() for name in names]  # or it stays mapped
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise StorageError(
             f"The ledger entry {file} is damaged or from a newer fedmix. Restore it from a backup. "

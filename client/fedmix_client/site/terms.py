@@ -37,6 +37,7 @@ class Terms(_Stored):
     budget: Budget | None
     label: str | None
     columns: dict[str, str]  # the kind of each input column
+    layout: str = "images"  # of arrays
 
 
 class Grouping(_Stored):

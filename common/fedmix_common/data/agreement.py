@@ -23,7 +23,6 @@ __all__ = ["SiteDescription", "agree"]
 _Sites = Mapping[str, SiteDescription]
 _CLIP = 20.0  # standard deviations; a mistyped 9999 must not make training diverge
 _OTHER_DEPTH = 3  # a ratio of spreads; 14 bits in a 16-bit file make it 4
-_OTHER_UNITS = 50  # a ratio of spreads that no difference between photos explains
 
 
 def agree(descriptions: _Sites, experiment: Experiment) -> DataSchema:
@@ -43,8 +42,6 @@ def agree(descriptions: _Sites, experiment: Experiment) -> DataSchema:
     if not 0 < math.prod(shape) <= MAX_INPUT_VALUES:
         raise InputError(f"An input has {math.prod(shape)} values; use 1 to {MAX_INPUT_VALUES}.")
     if not columns:
-        if first.kind == "image" and not first.pixels:
-            _check_units(sites)
         # A grey site's single channel counts for each channel of a colour run.
         scaled = [site for site in sites.values() if site.scales]
         scales = [
@@ -147,18 +144,6 @@ def _is_deep(sites: _Sites) -> bool:
         f"The 16-bit images at {listed(deep)} use only part of their range, and {cause}. "
         "Say how many bits they use, such as with --set data.bit_depth=12."
     )
-
-
-def _check_units(sites: _Sites) -> None:
-    spreads = sorted(
-        (max(std for _, std in site.scales), name) for name, site in sites.items() if site.scales
-    )
-    if spreads and 0 < _OTHER_UNITS * spreads[0][0] < spreads[-1][0]:
-        one, other = spreads[0][1], spreads[-1][1]
-        raise InputError(
-            f"The images' standard deviation is over {_OTHER_UNITS} times as large at {other!r} "
-            f"as at {one!r}. Scale them alike, such as from 0 to 1."
-        )
 
 
 def _columns(sites: _Sites, data: Data) -> tuple[tuple[Column, ...], list[Scale]]:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64mix_common/wire/fedmix.proto\x12\tfedmix.v1\"\xf0\x01\n\rWorkerMessage\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.fedmix.v1.HelloH\x00\x12\x15\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x12!\n\x05ready\x18\x03 \x01(\x0b\x32\x10.fedmix.v1.ReadyH\x00\x12#\n\x06result\x18\x04 \x01(\x0b\x32\x11.fedmix.v1.ResultH\x00\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x12.fedmix.v1.FailureH\x00\x12\r\n\x05\x63hunk\x18\x06 \x01(\x0c\x12\x1f\n\x05marks\x18\x07 \x01(\x0b\x32\x10.fedmix.v1.MarksB\x06\n\x04\x62ody\")\n\x05Marks\x12\x0f\n\x07records\x18\x01 \x03(\t\x12\x0f\n\x07holdout\x18\x02 \x01(\t\"\xc0\x02\n\x12\x43oordinatorMessage\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.fedmix.v1.WelcomeH\x00\x12\x10\n\x06schema\x18\x02 \x01(\tH\x00\x12$\n\x05model\x18\x03 \x01(\x0b\x32\x13.fedmix.v1.ManifestH\x00\x12#\n\x04pool\x18\x04 \x01(\x0b\x32\x13.fedmix.v1.ManifestH\x00\x12\x1f\n\x04task\x18\x05 \x01(\x0b\x32\x0f.fedmix.v1.TaskH\x00\x12#\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x11.fedmix.v1.TaskIdH\x00\x12#\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x11.fedmix.v1.FinishH\x00\x12$\n\x05\x64rift\x18\t \x01(\x0b\x32\x13.fedmix.v1.ManifestH\x00\x12\r\n\x05\x63hunk\x18\x08 \x01(\x0c\x42\x06\n\x04\x62ody\"2\n\x08Manifest\x12&\n\x07tensors\x18\x01 \x03(\x0b\x32\x15.fedmix.v1.TensorSpec\"8\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"y\n\x05Hello\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08site_key\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x11\n\x04slot\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cwants_pulses\x18\x06 \x01(\x08\x42\x07\n\x05_slot\"9\n\x07Welcome\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x12\n\nexperiment\x18\x03 \x01(\t\"O\n\x05Ready\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07records\x18\x02 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08platform\x18\x04 \x01(\t\"5\n\x06TaskId\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x04\"\xb2\x01\n\x04Task\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v1.TaskId\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.fedmix.v1.Task.Kind\x12\x0f\n\x07\x63lients\x18\x03 \x03(\t\x12\x14\n\x0chost_workers\x18\x04 \x01(\r\"@\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05MEANS\x10\x01\x12\t\n\x05TRAIN\x10\x02\x12\x0c\n\x08\x45VALUATE\x10\x03\"\x8d\x01\n\x06Result\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v1.TaskId\x12%\n\x08manifest\x18\x02 \x01(\x0b\x32\x13.fedmix.v1.Manifest\x12\x0f\n\x07records\x18\x03 \x01(\x04\x12\x0c\n\x04loss\x18\x04 \x01(\x01\x12\x0f\n\x07\x63orrect\x18\x05 \x01(\x04\x12\r\n\x05means\x18\x06 \x03(\r\"L\n\x07\x46\x61ilure\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v1.TaskId\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\texit_code\x18\x03 \x01(\r\",\n\x06\x46inish\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t2R\n\x0b\x43oordinator\x12\x43\n\x04Work\x12\x18.fedmix.v1.WorkerMessage\x1a\x1d.fedmix.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64mix_common/wire/fedmix.proto\x12\tfedmix.v1\"\xf0\x01\n\rWorkerMessage\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.fedmix.v1.HelloH\x00\x12\x15\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x12!\n\x05ready\x18\x03 \x01(\x0b\x32\x10.fedmix.v1.ReadyH\x00\x12#\n\x06result\x18\x04 \x01(\x0b\x32\x11.fedmix.v1.ResultH\x00\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x12.fedmix.v1.FailureH\x00\x12\r\n\x05\x63hunk\x18\x06 \x01(\x0c\x12\x1f\n\x05marks\x18\x07 \x01(\x0b\x32\x10.fedmix.v1.MarksB\x06\n\x04\x62ody\"?\n\x05Marks\x12\x0f\n\x07records\x18\x01 \x03(\t\x12\x0f\n\x07holdout\x18\x02 \x01(\t\x12\x14\n\x0cis_first_run\x18\x03 \x01(\x08\"\xc0\x02\n\x12\x43oordinatorMessage\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.fedmix.v1.WelcomeH\x00\x12\x10\n\x06schema\x18\x02 \x01(\tH\x00\x12$\n\x05model\x18\x03 \x01(\x0b\x32\x13.fedmix.v1.ManifestH\x00\x12#\n\x04pool\x18\x04 \x01(\x0b\x32\x13.fedmix.v1.ManifestH\x00\x12\x1f\n\x04task\x18\x05 \x01(\x0b\x32\x0f.fedmix.v1.TaskH\x00\x12#\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x11.fedmix.v1.TaskIdH\x00\x12#\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x11.fedmix.v1.FinishH\x00\x12$\n\x05\x64rift\x18\t \x01(\x0b\x32\x13.fedmix.v1.ManifestH\x00\x12\r\n\x05\x63hunk\x18\x08 \x01(\x0c\x42\x06\n\x04\x62ody\"2\n\x08Manifest\x12&\n\x07tensors\x18\x01 \x03(\x0b\x32\x15.fedmix.v1.TensorSpec\"8\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"y\n\x05Hello\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08site_key\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x11\n\x04slot\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cwants_pulses\x18\x06 \x01(\x08\x42\x07\n\x05_slot\"9\n\x07Welcome\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x12\n\nexperiment\x18\x03 \x01(\t\"O\n\x05Ready\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07records\x18\x02 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08platform\x18\x04 \x01(\t\"5\n\x06TaskId\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x04\"\xb2\x01\n\x04Task\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v1.TaskId\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.fedmix.v1.Task.Kind\x12\x0f\n\x07\x63lients\x18\x03 \x03(\t\x12\x14\n\x0chost_workers\x18\x04 \x01(\r\"@\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05MEANS\x10\x01\x12\t\n\x05TRAIN\x10\x02\x12\x0c\n\x08\x45VALUATE\x10\x03\"\x8d\x01\n\x06Result\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v1.TaskId\x12%\n\x08manifest\x18\x02 \x01(\x0b\x32\x13.fedmix.v1.Manifest\x12\x0f\n\x07records\x18\x03 \x01(\x04\x12\x0c\n\x04loss\x18\x04 \x01(\x01\x12\x0f\n\x07\x63orrect\x18\x05 \x01(\x04\x12\r\n\x05means\x18\x06 \x03(\r\"L\n\x07\x46\x61ilure\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v1.TaskId\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\texit_code\x18\x03 \x01(\r\",\n\x06\x46inish\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t2R\n\x0b\x43oordinator\x12\x43\n\x04Work\x12\x18.fedmix.v1.WorkerMessage\x1a\x1d.fedmix.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,31 +34,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERMESSAGE']._serialized_start=47
   _globals['_WORKERMESSAGE']._serialized_end=287
   _globals['_MARKS']._serialized_start=289
-  _globals['_MARKS']._serialized_end=330
-  _globals['_COORDINATORMESSAGE']._serialized_start=333
-  _globals['_COORDINATORMESSAGE']._serialized_end=653
-  _globals['_MANIFEST']._serialized_start=655
-  _globals['_MANIFEST']._serialized_end=705
-  _globals['_TENSORSPEC']._serialized_start=707
-  _globals['_TENSORSPEC']._serialized_end=763
-  _globals['_HELLO']._serialized_start=765
-  _globals['_HELLO']._serialized_end=886
-  _globals['_WELCOME']._serialized_start=888
-  _globals['_WELCOME']._serialized_end=945
-  _globals['_READY']._serialized_start=947
-  _globals['_READY']._serialized_end=1026
-  _globals['_TASKID']._serialized_start=1028
-  _globals['_TASKID']._serialized_end=1081
-  _globals['_TASK']._serialized_start=1084
-  _globals['_TASK']._serialized_end=1262
-  _globals['_TASK_KIND']._serialized_start=1198
-  _globals['_TASK_KIND']._serialized_end=1262
-  _globals['_RESULT']._serialized_start=1265
-  _globals['_RESULT']._serialized_end=1406
-  _globals['_FAILURE']._serialized_start=1408
-  _globals['_FAILURE']._serialized_end=1484
-  _globals['_FINISH']._serialized_start=1486
-  _globals['_FINISH']._serialized_end=1530
-  _globals['_COORDINATOR']._serialized_start=1532
-  _globals['_COORDINATOR']._serialized_end=1614
+  _globals['_MARKS']._serialized_end=352
+  _globals['_COORDINATORMESSAGE']._serialized_start=355
+  _globals['_COORDINATORMESSAGE']._serialized_end=675
+  _globals['_MANIFEST']._serialized_start=677
+  _globals['_MANIFEST']._serialized_end=727
+  _globals['_TENSORSPEC']._serialized_start=729
+  _globals['_TENSORSPEC']._serialized_end=785
+  _globals['_HELLO']._serialized_start=787
+  _globals['_HELLO']._serialized_end=908
+  _globals['_WELCOME']._serialized_start=910
+  _globals['_WELCOME']._serialized_end=967
+  _globals['_READY']._serialized_start=969
+  _globals['_READY']._serialized_end=1048
+  _globals['_TASKID']._serialized_start=1050
+  _globals['_TASKID']._serialized_end=1103
+  _globals['_TASK']._serialized_start=1106
+  _globals['_TASK']._serialized_end=1284
+  _globals['_TASK_KIND']._serialized_start=1220
+  _globals['_TASK_KIND']._serialized_end=1284
+  _globals['_RESULT']._serialized_start=1287
+  _globals['_RESULT']._serialized_end=1428
+  _globals['_FAILURE']._serialized_start=1430
+  _globals['_FAILURE']._serialized_end=1506
+  _globals['_FINISH']._serialized_start=1508
+  _globals['_FINISH']._serialized_end=1552
+  _globals['_COORDINATOR']._serialized_start=1554
+  _globals['_COORDINATOR']._serialized_end=1636
 # @@protoc_insertion_point(module_scope)

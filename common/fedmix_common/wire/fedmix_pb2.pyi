@@ -26,12 +26,14 @@ class WorkerMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., description: _Optional[str] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., chunk: _Optional[bytes] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ...) -> None: ...
 
 class Marks(_message.Message):
-    __slots__ = ("records", "holdout")
+    __slots__ = ("records", "holdout", "is_first_run")
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     HOLDOUT_FIELD_NUMBER: _ClassVar[int]
+    IS_FIRST_RUN_FIELD_NUMBER: _ClassVar[int]
     records: _containers.RepeatedScalarFieldContainer[str]
     holdout: str
-    def __init__(self, records: _Optional[_Iterable[str]] = ..., holdout: _Optional[str] = ...) -> None: ...
+    is_first_run: bool
+    def __init__(self, records: _Optional[_Iterable[str]] = ..., holdout: _Optional[str] = ..., is_first_run: bool = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
     __slots__ = ("welcome", "schema", "model", "pool", "task", "cancel", "finish", "drift", "chunk")

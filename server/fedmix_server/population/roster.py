@@ -57,7 +57,9 @@ class Roster:
     def enrol(self, name: str, records: int, marks: pb.Marks) -> None:
         """Note a site that is about to get work."""
         before = self.sites.get(name)
-        is_unseen = before is None or before.holdout in (None, marks.holdout)
+        is_unseen = before is None or before.holdout == marks.holdout
+        if before and before.holdout is None:  # the run began in format 1
+            is_unseen = not marks.is_first_run
         holdout = marks.holdout if is_unseen else "seen"  # the old one is now trained on too
         self.scored.discard(name)
         if is_unseen:

@@ -63,7 +63,9 @@ class SitesStage(Stage):
         self._check_hope()
         if self._needs_all:
             rest = self.records.keys() - self.done.keys()
-            advice = way_on(self._expected - len(rest)) if self.failures else ""
+            if not self.failures:
+                return f"{listed(rest)} to load data"
+            advice = way_on(self._expected - len(rest))
             return f"{listed(rest)} to try {self._title().lower()} again{advice}"
         failed = f", and {listed(self.failures)} will try again" if self.failures else ""
         return f"another site: {len(self.done)} of a quorum of {self._quorum} have answered{failed}"

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from fedmix_common.errors import InputError, StorageError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.data import READING_KEYS
 from fedmix_common.experiment.format_1 import with_format_1_defaults
 from fedmix_common.experiment.loading import flatten, from_keys, read_toml
 from fedmix_server.storage.metrics import METRICS_FILE
@@ -46,23 +47,30 @@ def read_experiment(folder: Path) -> Experiment:
     return from_keys(flatten(read_toml(folder / EXPERIMENT_FILE)))
 
 
+def default_folder(experiment: Experiment | str | Path) -> Path:
+    name = experiment.data.source if isinstance(experiment, Experiment) else Path(experiment).stem
+    return Path("runs") / name
+
+
 def as_stored(experiment: Experiment, folder: Path) -> Experiment:
     """The experiment under the defaults that the run in `folder` began with."""
     has_trained = (folder / INFO_FILE).exists() and (folder / METRICS_FILE).exists()
     if has_trained and read_header(folder, RunHeader).version == 1:
         former = with_format_1_defaults(experiment)
-        if not differences(read_experiment(folder), former):
+        if not differences(folder, former):
             return former
     return experiment
 
 
-def differences(stored: Experiment, wanted: Experiment) -> list[str]:
-    """Those that keep `wanted` from going on where `stored` stopped."""
-    old, new = stored.resolved(), wanted.resolved()
+def differences(folder: Path, wanted: Experiment) -> list[str]:
+    """Those that keep `wanted` from going on where the run in `folder` stopped."""
+    old, new = read_experiment(folder).resolved(), wanted.resolved()
+    free = {*_ADJUSTABLE, *(["rounds"] if new["rounds"] > old["rounds"] else [])}
+    if read_header(folder, RunHeader).version == 1:
+        # Its files may now need a key to be read as before, which their fingerprint confirms.
+        free |= {"data.label", *READING_KEYS} - old.keys()
     return [
         f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}"
         for key in old | new
-        if old.get(key) != new.get(key)
-        and key not in _ADJUSTABLE
-        and not (key == "rounds" and new[key] > old[key])
+        if old.get(key) != new.get(key) and key not in free
     ]

@@ -105,7 +105,7 @@ class RunFolder:
                     raise ConflictError(
                         f"{self.path} holds {name} but is not a run folder. Choose another --out."
                     )
-        elif self._has_results() and (changes := differences(self.experiment(), experiment)):
+        elif self._has_results() and (changes := differences(self.path, experiment)):
             raise ConflictError(
                 f"{self.path} holds another experiment: {'; '.join(changes)}. "
                 "Only rounds may be raised, and keys of [sites] changed. "

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from fedmix_common.data.files.arrays import label_names
 from fedmix_common.data.files.contents import Array
@@ -22,6 +22,11 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 def save_dataset(dataset: Dataset[Any], folder: Path) -> Path:
     """Write the items, which are `(input, label)` pairs or bare inputs, and return the file."""
+    if isinstance(dataset, DataLoader):
+        raise InputError(
+            "data is a DataLoader. Pass its Dataset, as data=loader.dataset, and set the batches "
+            "with train.batch_size."
+        )
     items = _items(dataset)
     first = next(items, None)
     if first is None:
