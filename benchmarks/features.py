@@ -20,17 +20,17 @@ from PIL import Image
 
 import fedmix
 from fedmix.report import write_report
-from fedmix_client.training.lane import Job
-from fedmix_client.training.trainer import Trainer
+from fedmix_client.engines.replica import Job
+from fedmix_client.engines.trainer import Trainer
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.partitions import deal
-from fedmix_common.data.records import Records, Share
+from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.evaluation import evaluate
 from fedmix_common.models import build_model
 from fedmix_common.tensors.codec import pack
-from fedmix_server.aggregation.pool import make_pool
-from fedmix_server.aggregation.state import GlobalState
+from fedmix_server.means.pooling import make_pool
+from fedmix_server.state import GlobalState
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 from measure import FEDMIX, memory_mb
@@ -117,7 +117,7 @@ def made_up(count, model, settings=None):
     names = tuple(map(str, range(classes)))
     schema = DataSchema(kind=kind, input_shape=shape, classes=names, mean=scale, std=scale)
     x = torch.randint(80, (count, *shape), dtype=torch.uint8)
-    share = Share(Records(x, torch.arange(count) % classes), torch.arange(count))
+    share = Subset(Records(x, torch.arange(count) % classes), torch.arange(count))
     experiment = experiment_of({"model.name": model, **(settings or {})})
     return Trainer(experiment, schema, lambda: build_model(experiment, schema), CPU), share, schema
 

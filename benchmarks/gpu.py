@@ -24,12 +24,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedmix_client.training.lane import Job, Trained
-from fedmix_client.training.losses import Expand, fedmix_loss
-from fedmix_client.training.trainer import Trainer
+from fedmix_client.engines.replica import Job, Trained
+from fedmix_client.engines.trainer import Trainer
 from fedmix_common.determinism import repeatable
 from fedmix_common.devices import open_device
 from fedmix_common.errors import InputError
+from fedmix_common.methods.losses import Expand, fedmix_loss
 from step import seconds_a_step, wall_clock
 from workloads import BATCH, CASES, LAM, Turn, Workload, textbook_turn, trainer_turn
 

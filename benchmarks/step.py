@@ -21,8 +21,8 @@ from pathlib import Path
 
 import torch
 
-from fedmix_client.training.losses import fedmix_loss
 from fedmix_common.allocator import keep_freed_memory
+from fedmix_common.methods.losses import fedmix_loss
 from workloads import BATCH, CASES, Turn, Workload, own_loop_turn, textbook_turn, trainer_turn
 
 OTHER_METHODS = ("fedavg", "fedprox", "localmix", "naivemix", "globalmix")

@@ -43,7 +43,7 @@ class Ballast(nn.Module):
 def work(options):
     from fedmix.cli import main
     from fedmix_client import workbench
-    from fedmix_client.training.lane import Trained
+    from fedmix_client.engines.replica import Trained
 
     class Echo:
         precision = "fp32"

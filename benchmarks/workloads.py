@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedmix_client.training.lane import Job, Trained
-from fedmix_client.training.trainer import Trainer
-from fedmix_common.data.records import Means, Records, Share
+from fedmix_client.engines.replica import Job, Trained
+from fedmix_client.engines.trainer import Trainer
+from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.loading import from_keys
@@ -100,7 +100,7 @@ class Workload:
         count = records or case.steps * BATCH
         x = torch.randint(case.classes if self.is_text else 256, (count, *case.shape))
         self.records = Records(x.byte(), torch.randint(case.classes, (count,)))
-        self._shares: dict[int, Share] = {}
+        self._shares: dict[int, Subset] = {}
         if self.is_text:
             mean_x = torch.randn(BATCH, *case.shape, case.classes).softmax(2)
         else:
@@ -126,7 +126,7 @@ class Workload:
 
     def job(self, records: int, round_number: int = 1, client: str = "a") -> Job:
         if records not in self._shares:  # a GPU keeps the records of a share that it has seen
-            self._shares[records] = Share(self.records, torch.arange(records))
+            self._shares[records] = Subset(self.records, torch.arange(records))
         share = self._shares[records]
         return Job(client, round_number, share, self.pool, {"a": share, "b": share})
 

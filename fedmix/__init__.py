@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from fedmix.joining import join
     from fedmix.planning import RunResult
     from fedmix.running import run
+    from fedmix_client.means.averaging import make_means
     from fedmix_client.site.policy import SitePolicy
-    from fedmix_client.training.losses import fedmix_loss
-    from fedmix_client.training.means import make_means
     from fedmix_common.errors import FedmixError
     from fedmix_common.experiment import Experiment, load_experiment
+    from fedmix_common.methods.losses import fedmix_loss
 
 __all__ = [
     "Experiment",
@@ -38,11 +38,11 @@ _HOMES = {
     "RunResult": "fedmix.planning",
     "SitePolicy": "fedmix_client.site.policy",
     "evaluate": "fedmix.inference",
-    "fedmix_loss": "fedmix_client.training.losses",
+    "fedmix_loss": "fedmix_common.methods.losses",
     "join": "fedmix.joining",
     "load_experiment": "fedmix_common.experiment",
     "load_model": "fedmix.inference",
-    "make_means": "fedmix_client.training.means",
+    "make_means": "fedmix_client.means.averaging",
     "predict": "fedmix.inference",
     "run": "fedmix.running",
     "serve": "fedmix.hosting",

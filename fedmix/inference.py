@@ -74,11 +74,11 @@ def predict(
     folder = RunFolder(run_dir)
     experiment = _for_reading(folder.experiment(), settings)
     module, schema = _trained(folder, model)
-    contents, share = read_unlabelled(data, experiment.data, schema)
-    best = [logits.softmax(1).max(1) for logits in evaluation.logits_of(module, schema, share)]
+    contents, subset = read_unlabelled(data, experiment.data, schema)
+    best = [logits.softmax(1).max(1) for logits in evaluation.logits_of(module, schema, subset)]
     indices = torch.cat([batch.indices for batch in best]).tolist()
     confidences = torch.cat([batch.values for batch in best]).tolist()
-    names = contents.files if len(contents.files) == len(share) else range(1, len(share) + 1)
+    names = contents.files if len(contents.files) == len(subset) else range(1, len(subset) + 1)
     return [
         Prediction(str(name), schema.classes[index], confidence)
         for name, index, confidence in zip(names, indices, confidences, strict=True)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fedmix.inference import as_cell
 from fedmix.pictures import as_images, as_png, in_stored_units
+from fedmix_client.means.sharing import release_means
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
-from fedmix_client.training.release import release_means
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.description import Scale, SiteDescription
 from fedmix_common.data.files import DataSource

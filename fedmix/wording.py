@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import get_args
 
 from fedmix_server.progress.status import Activity, RunStatus, ScoreBasis, WorkerStatus
-from fedmix_server.rounds.stage import listed
+from fedmix_server.rounds.phase import listed
 
 _LONG_SILENCE = 10.0
 _MOST_ABSENCES = 10

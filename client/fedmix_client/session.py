@@ -9,10 +9,10 @@ from functools import partial
 
 import grpc
 
-from fedmix_client.desk import Desk
+from fedmix_client.compute_thread import ComputeThread
 from fedmix_common import limits
 from fedmix_common.errors import FedmixError, RefusedError, WorkerError
-from fedmix_common.tensors.bundle import Bundle, MalformedError
+from fedmix_common.tensors.flat import FlatTensors, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.channel import PULSE_SECONDS
 from fedmix_common.wire.chunks import (
@@ -20,7 +20,7 @@ from fedmix_common.wire.chunks import (
     manifest_of,
     messages_of,
     read_manifest,
-    receive_bundle,
+    receive_tensors,
 )
 from fedmix_common.wire.errors import printable, remote_error
 
@@ -35,16 +35,16 @@ class StreamEnded(Exception):
 
 
 class Session:
-    def __init__(self, call: Call, hello: pb.Hello, desk: Desk) -> None:
+    def __init__(self, call: Call, hello: pb.Hello, thread: ComputeThread) -> None:
         self.was_welcomed = False
         self.last_task: tuple[int, int] | None = None  # its round and kind
         self.seconds_at_rest = 0.0  # idle or computing, with the coordinator alive
         self._call = call
         self._writing = asyncio.Lock()
         self._hello = hello
-        self._desk = desk
+        self._thread = thread
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
-        self._bundles: dict[str, Bundle] = {}
+        self._bundles: dict[str, FlatTensors] = {}
         self._withdrawn: dict[int, threading.Event] = {}  # by attempt
 
     async def run(self) -> None:
@@ -73,9 +73,11 @@ class Session:
                     self.was_welcomed = True
                     self._hello.slot = message.welcome.slot
                     log.info("Joined as %s.", printable(message.welcome.name, 80))
-                    self._queue(partial(self._set_up, partial(self._desk.greet, message.welcome)))
+                    self._queue(partial(self._set_up, partial(self._thread.greet, message.welcome)))
                 case "schema" if self.was_welcomed and self._hello.site_key:
-                    self._queue(partial(self._set_up, partial(self._desk.prepare, message.schema)))
+                    self._queue(
+                        partial(self._set_up, partial(self._thread.prepare, message.schema))
+                    )
                 case "model" | "drift" as kind:
                     await self._receive(kind, message, limits.MODEL_BYTES)
                 case "pool":
@@ -105,7 +107,7 @@ class Session:
 
         self._bundles.pop(kind, None)
         layout = read_manifest(getattr(header, kind), most_bytes)
-        self._bundles[kind] = await receive_bundle(layout, next_chunk, header.chunk)
+        self._bundles[kind] = await receive_tensors(layout, next_chunk, header.chunk)
 
     def _queue(self, job: Callable[[], Awaitable[None]]) -> None:
         if self._jobs.qsize() >= _MOST_QUEUED_JOBS:
@@ -123,9 +125,11 @@ class Session:
             await self._write(pb.WorkerMessage(failure=self._failure(error, about_data=True)))
             raise
 
-    async def _do(self, task: pb.Task, held: dict[str, Bundle], withdrawn: threading.Event) -> None:
+    async def _do(
+        self, task: pb.Task, held: dict[str, FlatTensors], withdrawn: threading.Event
+    ) -> None:
         try:
-            result, bundle = await self._desk.do(task, held, withdrawn.is_set)
+            result, flat = await self._thread.do(task, held, withdrawn.is_set)
         except Exception as error:
             failure = self._failure(error, about_data=task.kind == pb.Task.MEANS)
             failure.id.CopyFrom(task.id)
@@ -137,8 +141,8 @@ class Session:
                 log.debug("The failure's origin:", exc_info=error)
         else:
             result.id.CopyFrom(task.id)
-            result.manifest.CopyFrom(manifest_of(bundle.layout))
-            await self._write_all(messages_of(pb.WorkerMessage(result=result), bundle))
+            result.manifest.CopyFrom(manifest_of(flat.layout))
+            await self._write_all(messages_of(pb.WorkerMessage(result=result), flat))
         finally:
             withdrawn.set()
             self._withdrawn.pop(task.id.attempt, None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from fedmix_client.desk import Desk
+from fedmix_client.compute_thread import ComputeThread
 from fedmix_client.identity import make_hello
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.session import Session, StreamEnded
@@ -48,12 +48,12 @@ async def work(plan: WorkerPlan) -> None:
     invite = Invite.read(plan.invite)
     hello = make_hello(plan, invite)
     started, standstill, has_complained = time.time(), _Standstill(), False
-    with closing(Desk(plan, salt=invite.ca)) as desk:
+    with closing(ComputeThread(plan, salt=invite.ca)) as thread:
         while True:
             address = Address.parse(plan.server or invite.address)
             async with open_channel(invite, address) as channel:
                 stub: Any = fedmix_pb2_grpc.CoordinatorStub(channel)
-                session = Session(stub.Work(metadata=invite.metadata), hello, desk)
+                session = Session(stub.Work(metadata=invite.metadata), hello, thread)
                 reason = await _why_lost(session, address)
             waited = standstill.after(session)
             if reason is None or (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedmix_common.data.records import Share
+from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.memory import passes
 from fedmix_common.models.outputs import as_logits
@@ -43,15 +43,15 @@ def pooled(scores: Iterable[Score]) -> Score:
 
 
 @torch.no_grad()
-def logits_of(model: nn.Module, schema: DataSchema, share: Share) -> Iterator[Tensor]:
+def logits_of(model: nn.Module, schema: DataSchema, subset: Subset) -> Iterator[Tensor]:
     """The model's logits for the records, a batch at a time, on the CPU."""
     model.eval()
     device = next(model.parameters()).device
     batch_size = min(128, max(8, _VALUES_A_BATCH // torch.Size(schema.input_shape).numel()))
     batch_size *= 1 if device.type == "cpu" else 8
     layout = None
-    for rows in share.rows.split(batch_size):
-        x = schema.standardise(share.records.x[rows].to(device)).contiguous()
+    for rows in subset.rows.split(batch_size):
+        x = schema.standardise(subset.records.x[rows].to(device)).contiguous()
         layout = layout or _fastest_layout(model, x[:2])
         yield as_logits(model(x.to(memory_format=layout))).float().cpu()
 
@@ -66,11 +66,11 @@ def _fastest_layout(model: nn.Module, sample: Tensor) -> torch.memory_format:
     return torch.channels_last if sample.dim() == 4 and passes(agrees) else torch.preserve_format
 
 
-def evaluate(model: nn.Module, schema: DataSchema, share: Share) -> Score:
-    if not len(share):
+def evaluate(model: nn.Module, schema: DataSchema, subset: Subset) -> Score:
+    if not len(subset):
         return Score(0, 0, 0.0)
-    logits = torch.cat(list(logits_of(model, schema, share)))
-    labels = share.records.y[share.rows]
+    logits = torch.cat(list(logits_of(model, schema, subset)))
+    labels = subset.records.y[subset.rows]
     loss_sum = functional.cross_entropy(logits, labels, reduction="sum")
     hits = labels[logits.argmax(1) == labels]
     by_class = (tuple(y.bincount(minlength=len(schema.classes)).tolist()) for y in (labels, hits))

@@ -13,19 +13,19 @@ from fedmix_common import limits
 from fedmix_common.errors import ConflictError, DivergedError, InputError
 from fedmix_common.evaluation import pooled
 from fedmix_common.experiment.advice import likely_cause
+from fedmix_common.methods.scaffold import Scaffold, check_room
 from fedmix_common.models import ModelFactory, build_model, mean_shape
-from fedmix_common.tensors.bundle import Bundle, layout_difference, size_of
 from fedmix_common.tensors.codec import pack, parameter_names
-from fedmix_server.aggregation.scaffold import Scaffold, check_room
-from fedmix_server.aggregation.state import GlobalState, advance
-from fedmix_server.collectors import ScoreCollector, UpdateCollector
-from fedmix_server.exchange import Exchange
-from fedmix_server.members import Shipment
+from fedmix_common.tensors.flat import FlatTensors, layout_difference, size_of
+from fedmix_server.means.pool import MeansPool
 from fedmix_server.population.base import Population
 from fedmix_server.recorder import Recorder
 from fedmix_server.rounds.cohort import choose_cohort
+from fedmix_server.rounds.collectors import ScoreCollector, UpdateCollector
+from fedmix_server.state import GlobalState, advance
 from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 from fedmix_server.storage.run_folder import RunFolder
+from fedmix_server.workers.members import Payload
 
 log = logging.getLogger("fedmix")
 
@@ -34,11 +34,11 @@ class Coordinator:
     def __init__(self, population: Population, folder: RunFolder, recording: Executor) -> None:
         self._population = population
         self._experiment = population.experiment
-        self._federation = population.federation
+        self._dispatcher = population.dispatcher
         self._folder = folder
         self._recording = recording
         self._recorded: asyncio.Future[None] | None = None
-        self._shipped: tuple[Bundle, Shipment] | None = None
+        self._shipped: tuple[FlatTensors, Payload] | None = None
 
     async def run(
         self,
@@ -46,14 +46,14 @@ class Coordinator:
         device: torch.device,
         on_round: Callable[[RoundMetrics], None],
     ) -> None:
-        experiment, folder, compute = self._experiment, self._folder, self._federation.compute
+        experiment, folder, compute = self._experiment, self._folder, self._dispatcher.compute
         schema, test = await self._population.agree()
         model = await compute(build_model, experiment, schema, factory)
         state = await compute(self._starting_state, model)
         folder.update(data_schema=schema)
         parameters = parameter_names(model)
         shape = await compute(mean_shape, experiment, schema, model)
-        exchange = Exchange(self._population, shape, schema, folder.details)
+        exchange = MeansPool(self._population, shape, schema, folder.details)
         recorder = Recorder(experiment, folder, model.to(device), schema, test, on_round)
         try:
             if state.round < experiment.rounds:
@@ -71,33 +71,33 @@ class Coordinator:
         await compute(folder.save_model, state)
 
     async def _round(
-        self, state: GlobalState, exchange: Exchange, parameters: set[str]
+        self, state: GlobalState, exchange: MeansPool, parameters: set[str]
     ) -> tuple[GlobalState, RoundMetrics]:
-        experiment, population, federation = self._experiment, self._population, self._federation
+        experiment, population, dispatcher = self._experiment, self._population, self._dispatcher
         started, number = time.perf_counter(), state.round + 1
         size = experiment.clients_per_round
         cohort = choose_cohort(experiment.seed, number, population.roster(), size)
         model = await self._shipment(state.weights)
         pool = await exchange.pool_for(number, cohort, model)
 
-        stage = population.stage("train", number, cohort)
+        phase = population.phase("train", number, cohort)
         scaffold = await self._scaffold(state)
-        updates = UpdateCollector(experiment, state.weights, parameters, stage, scaffold)
-        await federation.gather(
-            stage, updates, [model, *pool], scaffold.drift_for if scaffold else None
+        updates = UpdateCollector(experiment, state.weights, parameters, phase, scaffold)
+        await dispatcher.gather(
+            phase, updates, [model, *pool], scaffold.drift_for if scaffold else None
         )
         state = replace(state, controls=state.controls | updates.controls)
-        with federation.meter.timing("aggregate"):
-            state = await federation.compute(
+        with dispatcher.meter.timing("aggregate"):
+            state = await dispatcher.compute(
                 lambda: advance(state, updates.rule.result(), parameters, experiment.aggregate)
             )
         metrics = RoundMetrics(
             round=number,
             loss=updates.loss,
             seconds=0,
-            clients=len(stage.done),
-            participants=sorted(stage.done),
-            workers=sorted(set(stage.done.values())),
+            clients=len(phase.done),
+            participants=sorted(phase.done),
+            workers=sorted(set(phase.done.values())),
         )
         if experiment.is_sites_run and experiment.is_evaluated(number):
             await self._score_at_sites(state, metrics)
@@ -109,15 +109,15 @@ class Coordinator:
         if not self._experiment.aggregate.scaffold:
             return None
         roster, train = dict(self._population.roster()), self._experiment.train
-        return await self._federation.compute(
+        return await self._dispatcher.compute(
             Scaffold, state.controls, roster, state.weights, train, state.round + 1
         )
 
     async def _score_at_sites(self, state: GlobalState, metrics: RoundMetrics) -> None:
         model = await self._shipment(state.delivered)
-        stage = self._population.stage("evaluate", state.round, self._population.scorers())
+        phase = self._population.phase("evaluate", state.round, self._population.scorers())
         collector = ScoreCollector()
-        await self._federation.gather(stage, collector, [model])
+        await self._dispatcher.gather(phase, collector, [model])
         if scores := collector.scores:
             total = pooled(scores.values())
             metrics.accuracy = metrics.sites_accuracy = total.accuracy
@@ -133,20 +133,20 @@ class Coordinator:
 
         def stop_on_error(recorded: asyncio.Future[None]) -> None:
             if not recorded.cancelled() and (error := recorded.exception()):
-                self._federation.abort(error)
+                self._dispatcher.abort(error)
 
         if self._recorded:
-            with self._federation.meter.timing("record"):
+            with self._dispatcher.meter.timing("record"):
                 await asyncio.shield(self._recorded)
-        self._federation.meter.close_round(metrics)
+        self._dispatcher.meter.close_round(metrics)
         loop = asyncio.get_running_loop()
         self._recorded = loop.run_in_executor(self._recording, recorder.record, state, metrics)
         self._recorded.add_done_callback(stop_on_error)
 
-    async def _shipment(self, weights: Bundle) -> Shipment:
+    async def _shipment(self, weights: FlatTensors) -> Payload:
         if not self._shipped or self._shipped[0] is not weights:
             self._shipped = None  # frees the last one first
-            self._shipped = weights, await self._federation.compute(Shipment, "model", weights)
+            self._shipped = weights, await self._dispatcher.compute(Payload, "model", weights)
         return self._shipped[1]
 
     def _starting_state(self, model: torch.nn.Module) -> GlobalState:

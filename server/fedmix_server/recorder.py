@@ -5,15 +5,15 @@ from statistics import median_high
 
 from torch import nn
 
-from fedmix_common.data.records import Share
+from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import DivergedError
 from fedmix_common.evaluation import evaluate
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.advice import likely_cause
 from fedmix_common.tensors.codec import unpack
-from fedmix_server.aggregation.state import GlobalState
 from fedmix_server.rounds.collapse import CollapseWatch
+from fedmix_server.state import GlobalState
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
@@ -25,7 +25,7 @@ class Recorder:
         folder: RunFolder,
         model: nn.Module,
         schema: DataSchema,
-        test: Share | None,
+        test: Subset | None,
         on_round: Callable[[RoundMetrics], None],
     ) -> None:
         self._experiment = experiment
@@ -72,7 +72,7 @@ class Recorder:
             accuracy = median_high(score.accuracy for score in metrics.sites.values())
         self._watch.observe(metrics.round, accuracy)
 
-    def _evaluate(self, state: GlobalState, test: Share, metrics: RoundMetrics) -> None:
+    def _evaluate(self, state: GlobalState, test: Subset, metrics: RoundMetrics) -> None:
         self._model.load_state_dict(unpack(state.delivered))
         score = evaluate(self._model, self._schema, test)
         if not score.loss < float("inf"):

@@ -16,8 +16,6 @@ from fedmix_common.experiment import Experiment
 from fedmix_common.models import ModelFactory
 from fedmix_common.wire.address import Address
 from fedmix_server.coordinator import Coordinator
-from fedmix_server.federation import Federation
-from fedmix_server.members import Members
 from fedmix_server.population.base import Population
 from fedmix_server.population.benchmark import BenchmarkPopulation
 from fedmix_server.population.roster import expected_sites
@@ -31,6 +29,8 @@ from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import REPORT_FILE, RunFolder
 from fedmix_server.trust.certificates import Identity
 from fedmix_server.trust.secrets import Secrets
+from fedmix_server.workers.dispatcher import Dispatcher
+from fedmix_server.workers.members import Members
 
 log = logging.getLogger("fedmix")
 
@@ -70,41 +70,41 @@ async def serve(plan: ServerPlan) -> None:
         computing = stack.enter_context(_thread(1))  # the initial weights can depend on the count
         recording = stack.enter_context(_thread(plan.threads))
         info = folder.info()
-        federation = Federation(info.id, Members(secrets, experiment.is_sites_run), computing)
+        dispatcher = Dispatcher(info.id, Members(secrets, experiment.is_sites_run), computing)
         population: Population = (
-            BenchmarkPopulation(experiment, federation, plan.benchmark, plan.settle)
+            BenchmarkPopulation(experiment, dispatcher, plan.benchmark, plan.settle)
             if plan.benchmark
-            else SitesPopulation(experiment, federation, folder, expected)
+            else SitesPopulation(experiment, dispatcher, folder, expected)
         )
         servicer = Servicer(population, secrets, _platform_keeper(folder, experiment))
         is_finished = folder.is_finished(experiment)
         if is_finished:
-            federation.say_farewell(None)
+            dispatcher.say_farewell(None)
         secrets.mark_finished(is_finished)
         async with listening(servicer, secrets, identity, plan.listen, plan.advertise) as address:
             if is_finished:
                 log.info("The run in %s has already finished.", plan.out)
                 if not (folder.path / REPORT_FILE).exists():
-                    await federation.compute(plan.on_end, folder)
+                    await dispatcher.compute(plan.on_end, folder)
             else:
                 coordinator = Coordinator(population, folder, recording)
                 try:
-                    await _train(plan, folder, coordinator, federation, secrets, address)
+                    await _train(plan, folder, coordinator, dispatcher, secrets, address)
                 except FedmixError as error:
-                    await _end_in_failure(plan, folder, federation, error)
+                    await _end_in_failure(plan, folder, dispatcher, error)
                     raise
                 folder.end("finished")
-                await federation.compute(plan.on_end, folder)
+                await dispatcher.compute(plan.on_end, folder)
                 secrets.mark_finished(True)
-                federation.say_farewell(None)
-            await _release(federation, lambda: servicer.last_arrival + plan.settle)
+                dispatcher.say_farewell(None)
+            await _release(dispatcher, lambda: servicer.last_arrival + plan.settle)
 
 
 async def _train(
     plan: ServerPlan,
     folder: RunFolder,
     coordinator: Coordinator,
-    federation: Federation,
+    dispatcher: Dispatcher,
     secrets: Secrets,
     address: Address,
 ) -> None:
@@ -113,26 +113,26 @@ async def _train(
             if plan.companion:
                 await plan.companion(secrets, address)
         except Exception as error:
-            federation.abort(error)
+            dispatcher.abort(error)
 
     def on_round(metrics: RoundMetrics) -> None:
         monitor.observe(metrics)
         plan.on_round(metrics)
 
-    monitor = Monitor(plan.experiment, folder, federation)
-    device = await federation.compute(open_device, plan.device)
+    monitor = Monitor(plan.experiment, folder, dispatcher)
+    device = await dispatcher.compute(open_device, plan.device)
     companion = asyncio.create_task(accompany())
     try:
         async with monitor.publishing(plan.on_status):
             if plan.benchmark:
-                await federation.compute(folder.details.save_split, plan.benchmark)
+                await dispatcher.compute(folder.details.save_split, plan.benchmark)
             await coordinator.run(plan.factory, device, on_round)
     finally:
         companion.cancel()
 
 
 async def _end_in_failure(
-    plan: ServerPlan, folder: RunFolder, federation: Federation, error: FedmixError
+    plan: ServerPlan, folder: RunFolder, dispatcher: Dispatcher, error: FedmixError
 ) -> None:
     if isinstance(error, StorageError):
         return  # the workers wait, and go on once the disk is put right and the run is resumed
@@ -140,16 +140,16 @@ async def _end_in_failure(
         state = "diverged" if isinstance(error, DivergedError) else "failed"
         folder.end(state, str(error))
         if folder.metrics.count():
-            await federation.compute(plan.on_end, folder)
-    federation.say_farewell(type(error)(f"The run has ended. {error}"))
-    await _release(federation, lambda: 0.0)
+            await dispatcher.compute(plan.on_end, folder)
+    dispatcher.say_farewell(type(error)(f"The run has ended. {error}"))
+    await _release(dispatcher, lambda: 0.0)
 
 
-async def _release(federation: Federation, not_before: Callable[[], float]) -> None:
+async def _release(dispatcher: Dispatcher, not_before: Callable[[], float]) -> None:
     """Stay until every worker has heard that the run is over."""
-    clock = federation.crew.clock
+    clock = dispatcher.registry.clock
     give_up_at = clock() + _RELEASE_SECONDS
-    while clock() < not_before() or (federation.members.present and clock() < give_up_at):
+    while clock() < not_before() or (dispatcher.members.present and clock() < give_up_at):
         await asyncio.sleep(0.02)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from fedmix_common.tensors.bundle import ITEM_BYTES, MalformedError
 from fedmix_common.tensors.codec import runs, unpack
+from fedmix_common.tensors.flat import ITEM_BYTES, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import read_manifest, receive_bundle
+from fedmix_common.wire.chunks import read_manifest, receive_tensors
 
 SIZES = [0, 1, 1, 2, 2, 3, 7, 2**20, 2**31, 2**32, 2**63, 2**64 - 1]
 
@@ -39,11 +39,11 @@ async def fuzz(cases):
 
     for _ in range(cases):
         try:
-            bundle = await receive_bundle(read_manifest(damaged_manifest(rng), 2**24), next_chunk)
+            flat = await receive_tensors(read_manifest(damaged_manifest(rng), 2**24), next_chunk)
         except (MalformedError, DecodeError):
             continue
-        assert sum(tensor.nbytes for tensor in unpack(bundle).values()) == len(bundle.buffer)
-        assert sum(run.nbytes for run in runs(bundle)) == len(bundle.buffer)
+        assert sum(tensor.nbytes for tensor in unpack(flat).values()) == len(flat.buffer)
+        assert sum(run.nbytes for run in runs(flat)) == len(flat.buffer)
         accepted += 1
     print(accepted, cases - accepted)
 

@@ -7,13 +7,13 @@ from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment import load_experiment
 from fedmix_common.experiment.rounds import Aggregate
-from fedmix_common.tensors.changes import changes_from
 from fedmix_common.tensors.codec import pack, unpack
-from fedmix_common.tensors.compression import compress, compressed_layout, expand
-from fedmix_common.tensors.grid import GridSum
-from fedmix_server.aggregation.pool import label_prior, make_pool
-from fedmix_server.aggregation.rules import TrimmedMean, clipped, most_weight
-from fedmix_server.aggregation.state import GlobalState, advance
+from fedmix_common.updates.change import changes_from
+from fedmix_common.updates.compression import compress, compressed_layout, expand
+from fedmix_common.updates.exact_sum import ExactSum
+from fedmix_common.updates.rules import TrimmedMean, clipped, most_weight
+from fedmix_server.means.pooling import label_prior, make_pool
+from fedmix_server.state import GlobalState, advance
 
 
 def model(*values):
@@ -38,7 +38,7 @@ def random_state(seed):
 def test_the_mean_is_weighted_by_records():
     base = model(1.0, 2.0, 3.0)
     updates = [({"w": torch.tensor([2.0, 2, 0])}, 1), ({"w": torch.tensor([6.0, 2, 4])}, 3)]
-    assert unpack(combined(GridSum(base, 2), base, updates).result())["w"].tolist() == [5, 2, 3]
+    assert unpack(combined(ExactSum(base, 2), base, updates).result())["w"].tolist() == [5, 2, 3]
 
 
 @given(
@@ -49,10 +49,10 @@ def test_neither_order_nor_presumming_changes_a_bit(drawn, data):
     base, updates = pack(random_state(0)), [(random_state(seed), n) for seed, n in drawn]
     shuffled = data.draw(st.permutations(updates))
     cut = data.draw(st.integers(1, len(updates)))
-    partial = combined(GridSum(base, 8), base, shuffled[:cut])
-    other = combined(GridSum(base, 8), base, shuffled[cut:])
-    other.merge(partial.bundle, partial.records, cut)
-    result = combined(GridSum(base, 8), base, updates).result()
+    partial = combined(ExactSum(base, 8), base, shuffled[:cut])
+    other = combined(ExactSum(base, 8), base, shuffled[cut:])
+    other.merge(partial.flat, partial.records, cut)
+    result = combined(ExactSum(base, 8), base, updates).result()
     assert result.buffer.tobytes() == other.result().buffer.tobytes()
     exact = sum(state["w"].double() * n for state, n in updates) / sum(n for _, n in updates)
     scale = max(1.0, *(float(state["w"].abs().max()) for state, _ in updates))
@@ -64,7 +64,7 @@ def test_neither_order_nor_presumming_changes_a_bit(drawn, data):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda base: GridSum(base, 3), lambda base: TrimmedMean(base, 0.5)]
+    "make", [lambda base: ExactSum(base, 3), lambda base: TrimmedMean(base, 0.5)]
 )
 def test_unchanged_tensors_of_any_kind_stay_exact(make):
     state = {
@@ -83,7 +83,7 @@ def test_unchanged_tensors_of_any_kind_stay_exact(make):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
 def test_a_bad_update_changes_nothing(value):
     base = pack({"a": torch.zeros(2), "b": torch.zeros(2)})
-    total = combined(GridSum(base, 2), base, [({"a": torch.ones(2), "b": torch.ones(2)}, 1)])
+    total = combined(ExactSum(base, 2), base, [({"a": torch.ones(2), "b": torch.ones(2)}, 1)])
     with pytest.raises(DivergedError, match=r"'b' holds NaN|too far"):
         combined(total, base, [({"a": torch.ones(2), "b": torch.tensor([1, value])}, 1)])
     assert [each.tolist() for each in unpack(total.result()).values()] == [[1, 1], [1, 1]]
@@ -178,8 +178,8 @@ def test_optimisers_and_the_average_leave_constants_exact(optimiser):
     state = GlobalState(0, pack(constants))
     for _ in range(30):
         state = advance(state, pack(unpack(state.weights)), constants, options)
-    for bundle in (state.weights, state.delivered):
-        torch.testing.assert_close(unpack(bundle), constants, rtol=0, atol=0)
+    for flat in (state.weights, state.delivered):
+        torch.testing.assert_close(unpack(flat), constants, rtol=0, atol=0)
 
 
 def test_the_label_prior_weighs_each_client_by_its_records():

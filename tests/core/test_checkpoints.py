@@ -3,9 +3,9 @@ import gc
 import pytest
 import torch
 
-from fedmix_common.tensors.bundle import ITEM_BYTES
 from fedmix_common.tensors.codec import pack, unpack
-from fedmix_server.aggregation.state import GlobalState
+from fedmix_common.tensors.flat import ITEM_BYTES
+from fedmix_server.state import GlobalState
 from fedmix_server.storage.checkpoints import Checkpoints
 
 

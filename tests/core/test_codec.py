@@ -8,21 +8,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmix_common.tensors.bundle import ITEM_BYTES, MalformedError
 from fedmix_common.tensors.codec import pack, unpack
+from fedmix_common.tensors.flat import ITEM_BYTES, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import chunks_of, manifest_of, read_manifest, receive_bundle
+from fedmix_common.wire.chunks import chunks_of, manifest_of, read_manifest, receive_tensors
 
 
 def over_the_wire(tensors, edit=lambda chunks: chunks):
-    bundle = pack(tensors)
-    manifest = pb.Manifest.FromString(manifest_of(bundle.layout).SerializeToString())
-    chunks = iter(edit(list(chunks_of(bundle))))
+    flat = pack(tensors)
+    manifest = pb.Manifest.FromString(manifest_of(flat.layout).SerializeToString())
+    chunks = iter(edit(list(chunks_of(flat))))
 
     async def next_chunk():
         return next(chunks, b"")
 
-    return unpack(asyncio.run(receive_bundle(read_manifest(manifest, 2**30), next_chunk)))
+    return unpack(asyncio.run(receive_tensors(read_manifest(manifest, 2**30), next_chunk)))
 
 
 def bits(tensor):

@@ -10,8 +10,8 @@ import pytest
 
 from fedmix_common import limits
 from fedmix_common.data.files import read_labelled
-from fedmix_common.data.files.contents import Request
-from fedmix_common.data.files.sources import read_contents
+from fedmix_common.data.files.raw_dataset import Request
+from fedmix_common.data.files.sources import read_dataset
 from fedmix_common.errors import InputError
 from support.own_files import advice, experiment, labels, read
 
@@ -37,7 +37,7 @@ def test_typed_numbers_keep_their_value_whatever_other_columns_hold(tmp_path):
 def test_only_records_that_were_once_misread_get_other_hashes(tmp_path, table, answers, is_same):
     pq.write_table(pa.table({"a": [1.125], "b": [answers], "label": ["x"]}), tmp_path / "t.parquet")
     request = Request.of(experiment(ignore=["b"]).data)
-    hashes = read_contents(tmp_path / "t.parquet", request).inputs.hashes.tobytes()
+    hashes = read_dataset(tmp_path / "t.parquet", request).inputs.hashes.tobytes()
     plain = hashlib.sha256(f"1.125\x1f{answers}\x1fx".encode()).digest()[:16]
     assert (hashes == plain) == is_same
 

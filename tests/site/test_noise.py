@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedmix_client.privacy import gaussian_sigma, private_means, private_names
-from fedmix_common.data.records import Records, Share
+from fedmix_client.means.privacy import gaussian_sigma, private_means, private_names
+from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 
@@ -15,7 +15,7 @@ SCHEMA = DataSchema(
 
 
 def means_of(x, size, schema=SCHEMA):
-    share = Share(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
+    share = Subset(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
     groups = list(share.rows.split(size))
     return private_means(share, groups, schema, 1.0, 1e-5, np.random.default_rng(0))
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
-from fedmix_common.tensors.bundle import Bundle, size_of
 from fedmix_common.tensors.codec import pack, unpack
+from fedmix_common.tensors.flat import FlatTensors, size_of
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire import fedmix_pb2_grpc
 from fedmix_common.wire.chunks import chunks_of, manifest_of, read_manifest
@@ -28,7 +28,7 @@ def read_tensors(manifest, header, messages):
     layout, content = read_manifest(manifest, 2**32), bytearray(header.chunk)
     while len(content) < size_of(layout):
         content += next(messages).chunk
-    return unpack(Bundle(layout, np.frombuffer(content, np.uint8)))
+    return unpack(FlatTensors(layout, np.frombuffer(content, np.uint8)))
 
 
 class PuppetWorker:
@@ -63,11 +63,11 @@ class PuppetWorker:
         raise AssertionError("the stream ended")
 
     def answer(self, task, tensors, cut=None, **fields):
-        bundle = pack(tensors)
+        flat = pack(tensors)
         if task.kind == pb.Task.MEANS:  # all are the first client's
             fields.setdefault("means", [len(tensors["y"])] + [0] * (len(task.clients) - 1))
-        self.send(result=pb.Result(id=task.id, manifest=manifest_of(bundle.layout), **fields))
-        for chunk in chunks_of(Bundle(bundle.layout, bundle.buffer[:cut])):
+        self.send(result=pb.Result(id=task.id, manifest=manifest_of(flat.layout), **fields))
+        for chunk in chunks_of(FlatTensors(flat.layout, flat.buffer[:cut])):
             self.send(chunk=chunk)
 
     def close(self):

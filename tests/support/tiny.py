@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import nn
 
-from fedmix_client.training.lane import Job
-from fedmix_client.training.trainer import Trainer
-from fedmix_common.data.records import Records, Share
+from fedmix_client.engines.replica import Job
+from fedmix_client.engines.trainer import Trainer
+from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment.loading import from_keys
 from fedmix_common.models import build_model
@@ -18,14 +18,14 @@ def schema_of(shape, classes=2, kind="array", mean=0.0, std=1.0):
     return DataSchema(kind=kind, input_shape=shape, classes=names, mean=(mean,), std=(std,))
 
 
-def share_of(x, y):
-    return Share(Records(torch.as_tensor(x), torch.as_tensor(y)), torch.arange(len(y)))
+def subset_of(x, y):
+    return Subset(Records(torch.as_tensor(x), torch.as_tensor(y)), torch.arange(len(y)))
 
 
-def random_share(count, shape, classes=2, seed=0):
+def random_subset(count, shape, classes=2, seed=0):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(count, *shape, generator=generator)
-    return share_of(x, torch.randint(classes, (count,), generator=generator))
+    return subset_of(x, torch.randint(classes, (count,), generator=generator))
 
 
 def trainer_of(settings, schema, make=None, **options):

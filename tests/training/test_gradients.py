@@ -9,12 +9,12 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fedmix_client.training.cut import Cut
-from fedmix_client.training.losses import EXPANSIONS, fedmix_loss
-from fedmix_client.training.means import make_means
-from fedmix_client.training.tangent import Lineariser
-from fedmix_client.training.targets import mixed_targets
+from fedmix_client.means.averaging import make_means
+from fedmix_common.methods.losses import EXPANSIONS, fedmix_loss
+from fedmix_common.methods.mix_point import MixPoint
+from fedmix_common.methods.targets import mixed_targets
 from fedmix_common.models import resolve_factory
+from fedmix_common.tangent import Lineariser
 from support.networks import CARRIED, CLASSES, DIFFERENTIATED, PIECEWISE, around
 
 LAM = 0.3
@@ -86,7 +86,7 @@ def on_path(net, x, y, mean_x, mean_y, expand):
 
 
 def assert_matches(model, batch, expand, carry, carried):
-    twin, net = copy.deepcopy(model), Lineariser(Cut(model), carry)
+    twin, net = copy.deepcopy(model), Lineariser(MixPoint(model), carry)
     found = value_and_gradient(model, lambda: on_path(net, *batch, expand))
     wanted = value_and_gradient(twin, lambda: reference_loss(twin, *batch, expand))
     assert net.carry == carried
@@ -123,7 +123,7 @@ def test_torchvision_blocks_take_the_fast_path():
 
 @pytest.mark.parametrize("name", ["vgg", "torchvision:resnet18"])
 def test_large_models_take_the_fast_path(name):
-    net = Lineariser(Cut(resolve_factory(name)((3, 8, 8), CLASSES)))
+    net = Lineariser(MixPoint(resolve_factory(name)((3, 8, 8), CLASSES)))
     line = net.linearise(torch.randn(2, 3, 8, 8), 0.9, torch.randn(2, 3, 8, 8))
     assert net.carry
     assert line.tangent.shape == (2, CLASSES)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fedmix_client.training.losses import fedmix_loss
-from fedmix_client.training.targets import mixed_targets, project_to_simplex
 from fedmix_common.errors import InputError
+from fedmix_common.methods.losses import fedmix_loss
+from fedmix_common.methods.targets import mixed_targets, project_to_simplex
 from support.networks import CARRIED, CLASSES, DIFFERENTIATED
 
 both_forms = pytest.mark.parametrize("expand", ["logits", "loss"])

@@ -4,12 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmix_client.training.means import average_groups, draw_groups, make_means
-from fedmix_common.data.records import Share
+from fedmix_client.means.averaging import average_groups, draw_groups, make_means
+from fedmix_common.data.records import Subset
 from fedmix_common.errors import InputError
-from support.tiny import random_share, schema_of, share_of, trainer_of
+from support.tiny import random_subset, schema_of, subset_of, trainer_of
 
-FOUR = share_of([[1.0], [3.0], [10.0], [14.0]], [0, 0, 1, 1])
+FOUR = subset_of([[1.0], [3.0], [10.0], [14.0]], [0, 0, 1, 1])
 
 
 def sent(settings, share=FOUR, schema=None, **options):
@@ -83,7 +83,7 @@ def test_a_sites_groups_are_used_as_given():
 
 
 def test_noise_has_the_stated_deviation_and_follows_the_seed():
-    share, grouped = random_share(1000, (2,)), {"means.group_size": 1}
+    share, grouped = random_subset(1000, (2,)), {"means.group_size": 1}
     clean = sent(grouped, share)
     noisy, again = (sent({**grouped, "means.noise": 0.3}, share) for _ in range(2))
     assert (noisy.x - clean.x).std().item() == pytest.approx(0.3, rel=0.06)
@@ -96,7 +96,7 @@ def test_a_sites_noise_comes_from_its_secret_and_never_from_the_seed(settings):
     schema = schema_of((40,)).model_copy(update={"bounds": (-3.0, 3.0)})
 
     def release(secret):
-        share = random_share(200, (40,))
+        share = random_subset(200, (40,))
         return sent(settings, share, schema, groups=[torch.arange(200)], secret=secret).x
 
     assert not torch.equal(release(None), release(None))
@@ -104,14 +104,14 @@ def test_a_sites_noise_comes_from_its_secret_and_never_from_the_seed(settings):
 
 
 def test_text_means_are_token_frequencies():
-    share = share_of(torch.tensor([[0, 1], [2, 1]], dtype=torch.uint8), [0, 2])
+    share = subset_of(torch.tensor([[0, 1], [2, 1]], dtype=torch.uint8), [0, 2])
     means = average_groups(share, [torch.arange(2)], schema_of((2,), 3, "text"))
     assert means.x.tolist() == [[[0.5, 0, 0.5], [0, 1, 0]]]
 
 
 def test_a_large_share_is_averaged_a_batch_at_a_time():
-    records = random_share(40, (2**15,)).records
-    share, sizes = Share(records, torch.arange(39, 9, -1)), []
+    records = random_subset(40, (2**15,)).records
+    share, sizes = Subset(records, torch.arange(39, 9, -1)), []
     groups = draw_groups(records.y[share.rows], 13, "random", np.random.default_rng(0))
     means = average_groups(share, groups, schema_of((2**15,)), lambda x: sizes.append(len(x)) or x)
     torch.testing.assert_close(means.x, torch.stack([share.take(g).x.mean(0) for g in groups]))

@@ -6,20 +6,20 @@ import pytest
 import torch
 from torch import nn
 
-from fedmix_client.training import tuning
+from fedmix_client.engines import tuning
 from fedmix_common.data.records import Means
 from fedmix_common.errors import WorkerError
 from fedmix_common.evaluation import evaluate
 from fedmix_common.memory import is_out_of_memory
-from fedmix_server.rounds.benchmark_stage import BenchmarkStage
-from fedmix_server.rounds.crew import Crew
+from fedmix_server.rounds.benchmark_phase import BenchmarkPhase
+from fedmix_server.workers.registry import WorkerRegistry
 from support.federation import model_hash, small
 from support.networks import Custom, piecewise
-from support.tiny import random_share, schema_of, train, trainer_of
+from support.tiny import random_subset, schema_of, train, trainer_of
 
 IMAGES = schema_of((2, 6, 6), 3, "image")
 POOL = Means(torch.linspace(-1, 1, 288).view(4, 2, 6, 6), torch.eye(3)[[0, 1, 2, 0]])
-SHARE = random_share(23, (2, 6, 6), 3)
+SHARE = random_subset(23, (2, 6, 6), 3)
 
 
 def short_of_memory(at, training=True):
@@ -88,15 +88,15 @@ def test_a_lone_worker_tries_again_and_the_run_ends_with_the_undisturbed_hash(la
 )
 def test_a_failure_that_recurs_soon_ends_the_run(words, times):
     now, tried = 0, []
-    crew = Crew(lambda: now)
+    crew = WorkerRegistry(lambda: now)
     crew.join("w")
     crew.mark_ready("w")
-    stage = BenchmarkStage(crew, "train", 1, {"a": 10}, batched=True)
+    phase = BenchmarkPhase(crew, "train", 1, {"a": 10}, batched=True)
     with pytest.raises(WorkerError, match=words):
         while now < 10:
-            for attempt in stage.assign():
+            for attempt in phase.assign():
                 tried.append(now)
-                stage.fail(attempt, WorkerError(words))
-            stage.obstacle()
+                phase.fail(attempt, WorkerError(words))
+            phase.obstacle()
             now += 1
     assert tried == times

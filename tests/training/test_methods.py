@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fedmix_common.data.records import Means, Share
+from fedmix_common.data.records import Means, Subset
 from fedmix_common.errors import InputError
-from support.tiny import Scalar, schema_of, share_of, train, trainer_of
+from support.tiny import Scalar, schema_of, subset_of, train, trainer_of
 
 # The client holds x = 1 of class 0. The foreign record or mean is x = 2 of class 1.
-BOTH = share_of([[1.0], [2.0]], [0, 1])
-LOCAL, OTHER = (Share(BOTH.records, torch.tensor([row])) for row in (0, 1))
+BOTH = subset_of([[1.0], [2.0]], [0, 1])
+LOCAL, OTHER = (Subset(BOTH.records, torch.tensor([row])) for row in (0, 1))
 POOL = Means(torch.tensor([[2.0]]), torch.tensor([[0.0, 1.0]]))
 LAM = {"method.lam": 0.25}
 
@@ -107,7 +107,7 @@ def test_the_noise_control_mixes_gaussian_inputs_and_uniform_labels():
 
     settings = {"method.name": "naivemix", "means.source": "noise", **LAM}
     trainer, _ = trainer_of(settings, schema_of((400,)), make)
-    state, _ = train(trainer, share_of(torch.zeros(1, 400), [0]))
+    state, _ = train(trainer, subset_of(torch.zeros(1, 400), [0]))
     assert inputs[-1].std().item() == pytest.approx(0.25, rel=0.15)
     assert state["bias"].tolist() == pytest.approx([0.375, -0.375])  # the target is (7/8, 1/8)
 
@@ -181,8 +181,8 @@ class Text(nn.Module):
 
 @pytest.mark.parametrize("method", ["naivemix", "globalmix"])
 def test_text_mixes_the_embedding_of_its_tokens(method):
-    both = share_of([[0, 1], [2, 1]], [1, 2])
-    local, other = (Share(both.records, torch.tensor([row])) for row in (0, 1))
+    both = subset_of([[0, 1], [2, 1]], [1, 2])
+    local, other = (Subset(both.records, torch.tensor([row])) for row in (0, 1))
     trainer, model = trainer_of({"method.name": method, **LAM}, schema_of((2,), 3, "text"), Text)
     state, _ = train(trainer, local, trainer.means("b", 0, other), {"a": local, "b": other})
     embedded = model.symbols(both.records.x)

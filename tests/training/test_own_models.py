@@ -12,11 +12,11 @@ from fedmix_common.errors import InputError
 from fedmix_common.models.derivative import warn_of_no_derivative
 from support.federation import small
 from support.networks import Custom
-from support.tiny import random_share, schema_of, train, trainer_of
+from support.tiny import random_subset, schema_of, train, trainer_of
 
 ROWS = schema_of((4,), 3)
 POOL = Means(torch.linspace(-1, 1, 8).view(2, 4), torch.eye(3)[:2])
-SHARE = random_share(21, (4,), 3)  # its last batch is one record
+SHARE = random_subset(21, (4,), 3)  # its last batch is one record
 
 
 def two_layers(forward, inputs=4, classes=3):
@@ -42,7 +42,7 @@ def test_every_form_of_output_trains_and_scores_as_a_tensor_does(form, settings)
     def outcome(forward):
         trainer, _ = trainer_of(settings, ROWS, lambda: two_layers(forward))
         trainer.load(state := train(trainer, SHARE, trainer.means("a", 1, SHARE))[0])
-        return state, trainer.evaluate(random_share(129, (4,), 3)).loss
+        return state, trainer.evaluate(random_subset(129, (4,), 3)).loss
 
     found = outcome(lambda m, x: FORMS[form](usual(m, x), m.training))
     torch.testing.assert_close(found, outcome(usual), rtol=0, atol=0)

@@ -11,23 +11,23 @@ import pytest
 import torch
 from torch import nn
 
-from fedmix_client.training.cut import cut_for
-from fedmix_client.training.lane import Job
-from fedmix_client.training.losses import EXPANSIONS
-from fedmix_client.training.methods import Mixing
-from fedmix_client.training.replay import cuda_graph, replayer
-from fedmix_client.training.replay.conveyor import Conveyor
-from fedmix_client.training.replay.screening import Unrepeatable
-from fedmix_client.training.replay.tape import Tape
-from fedmix_client.training.resident import Resident
-from fedmix_client.training.steps import Steps
-from fedmix_client.training.targets import Targets
-from fedmix_client.training.trainer import Trainer
-from fedmix_common.data.records import Means, Records, Share
+from fedmix_client.engines.device_cache import DeviceCache
+from fedmix_client.engines.replay import cuda_graph, replayer
+from fedmix_client.engines.replay.batch_feeder import BatchFeeder
+from fedmix_client.engines.replay.screening import Unrepeatable
+from fedmix_client.engines.replay.tape import Tape
+from fedmix_client.engines.replica import Job
+from fedmix_client.engines.steps import Steps
+from fedmix_client.engines.trainer import Trainer
+from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.experiment.loading import from_keys
+from fedmix_common.methods.losses import EXPANSIONS
+from fedmix_common.methods.mix_point import cut_for
+from fedmix_common.methods.mixing import Mixing
+from fedmix_common.methods.targets import Targets
 from fedmix_common.models import build_model
 from support.networks import CARRIED, DIFFERENTIATED, Custom, applying, around
-from support.tiny import random_share, schema_of, share_of, train, trainer_of
+from support.tiny import random_subset, schema_of, subset_of, train, trainer_of
 
 CPU = torch.device("cpu")
 IMAGES = schema_of((2, 6, 6), 3, "image")
@@ -44,7 +44,7 @@ def history(make, settings, replay, schema=IMAGES, pool=POOL, shares=None):
     experiment = from_keys(EVERYTHING | settings)
     model = build_model(experiment, schema, make and (lambda shape, classes: make()))
     trainer = Trainer(experiment, schema, lambda: model, CPU, replay)
-    shares = shares or [random_share(count, (2, 6, 6), 3, count) for count in (16, 27)]
+    shares = shares or [random_subset(count, (2, 6, 6), 3, count) for count in (16, 27)]
     results, everyone = [], dict(zip("ab", shares, strict=True))
     for number, client in enumerate(everyone, 1):
         results.append(train(trainer, everyone[client], pool, everyone, client, number))
@@ -82,9 +82,9 @@ def test_methods_are_replayed_bit_for_bit(settings):
 
 @pytest.mark.parametrize("method", ["fedavg", "fedmix"])
 def test_text_is_replayed_bit_for_bit(method, monkeypatch):
-    monkeypatch.setattr("fedmix_client.training.tuning._WIDE_RNN", 1000)  # as on a GPU
+    monkeypatch.setattr("fedmix_client.engines.tuning._WIDE_RNN", 1000)  # as on a GPU
     tokens = torch.randint(3, (30, 3), generator=torch.Generator().manual_seed(0))
-    shares = [share_of(part[:, :2], part[:, 2]) for part in tokens.split(15)]
+    shares = [subset_of(part[:, :2], part[:, 2]) for part in tokens.split(15)]
     pool = Means(torch.full((1, 2, 3), 1 / 3), torch.eye(3)[:1])
     settings = {"model.name": "lstm", "method.name": method}
     assert_same(None, settings, True, schema=schema_of((2,), 3, "text"), pool=pool, shares=shares)
@@ -158,7 +158,7 @@ def test_a_failed_attempt_does_not_change_a_later_client():
         return around(nn.Dropout(0.3), Custom(lambda m, x: x if torch.rand(1) < 0.5 else x.tanh()))
 
     fresh, used = (trainer_of(EVERYTHING, IMAGES, make)[0] for _ in range(2))
-    share = random_share(60, (2, 6, 6), 3)
+    share = random_subset(60, (2, 6, 6), 3)
     train(used, share, POOL, client="b")
     torch.testing.assert_close(train(used, share, POOL), train(fresh, share, POOL), rtol=0, atol=0)
 
@@ -257,11 +257,11 @@ def test_a_failed_capture_is_followed_by_one_that_ends(cuda_calls):
 )
 @pytest.mark.parametrize("name", ["dropout", "residual"])
 def test_steps_fed_from_the_device_are_the_usual_ones(name, settings, monkeypatch):
-    shares = [random_share(count, (2, 6, 6), 3, count) for count in (46, 77)]
+    shares = [random_subset(count, (2, 6, 6), 3, count) for count in (46, 77)]
     wanted = history(CARRIED[name], settings, False, shares=shares)[0]
-    monkeypatch.setattr("fedmix_client.training.trainer.steps_at_once", lambda *_: 3)
-    feed, fed = Conveyor.__call__, []
-    monkeypatch.setattr(Conveyor, "__call__", lambda *given: fed.append(1) or feed(*given))
+    monkeypatch.setattr("fedmix_client.engines.trainer.steps_at_once", lambda *_: 3)
+    feed, fed = BatchFeeder.__call__, []
+    monkeypatch.setattr(BatchFeeder, "__call__", lambda *given: fed.append(1) or feed(*given))
     found = history(CARRIED[name], settings, True, shares=shares)[0]
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
     assert len(fed) == 2
@@ -270,7 +270,7 @@ def test_steps_fed_from_the_device_are_the_usual_ones(name, settings, monkeypatc
 def side_by_side(make, lanes):
     """Clients of unequal sizes, in two rounds. Also returns how many lanes they took."""
     trainer, _ = trainer_of(EVERYTHING, IMAGES, make, lanes=lanes)
-    shares = [random_share(count, (2, 6, 6), 3, count) for count in (30, 47, 12, 25, 3)]
+    shares = [random_subset(count, (2, 6, 6), 3, count) for count in (30, 47, 12, 25, 3)]
     results = {}
 
     def keep(job, trained):
@@ -306,8 +306,8 @@ def test_a_factory_that_returns_one_module_gets_one_lane():
 def test_only_a_clients_own_rows_are_kept_on_the_device_and_only_while_they_fit():
     windows = torch.arange(100, dtype=torch.uint8).unfold(0, 4, 1)
     records = Records(windows, torch.arange(len(windows)))
-    first, second, third = (Share(records, torch.tensor([at + 7, at, 90])) for at in range(3))
-    resident = Resident(CPU, room=20)
+    first, second, third = (Subset(records, torch.tensor([at + 7, at, 90])) for at in range(3))
+    resident = DeviceCache(CPU, room=20)
     kept = resident.share("a", first)
     assert kept.records.x.untyped_storage().nbytes() == 12
     assert resident.share("a", first) is kept

@@ -4,22 +4,22 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fedmix_client.training import batches
-from fedmix_client.training.divergence import check_losses
-from fedmix_client.training.lane import Job
-from fedmix_client.training.trainer import Interrupted
+from fedmix_client.engines import batches
+from fedmix_client.engines.divergence import check_losses
+from fedmix_client.engines.replica import Job
+from fedmix_client.engines.trainer import Interrupted
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment.loading import from_keys
 from support.networks import CARRIED, DIFFERENTIATED, Custom, around
-from support.tiny import Scalar, random_share, schema_of, share_of, train, trainer_of
+from support.tiny import Scalar, random_subset, schema_of, subset_of, train, trainer_of
 
 IMAGES = schema_of((2, 6, 6), 3, "image")
 POOL = Means(torch.linspace(-1, 1, 288).view(4, 2, 6, 6), torch.eye(3)[[0, 1, 2, 0]])
 
 
 def images(count, seed=0):
-    return random_share(count, IMAGES.input_shape, 3, seed)
+    return random_subset(count, IMAGES.input_shape, 3, seed)
 
 
 def test_the_update_is_torchs_sgd():
@@ -99,7 +99,7 @@ def test_only_batch_norm_gets_a_mean_for_each_record(norm, distinct):
         return model
 
     trainer, _ = trainer_of({"method.name": "naivemix", "train.batch_size": 50}, IMAGES, make)
-    train(trainer, share_of(torch.zeros(50, 2, 6, 6), [0] * 50), POOL)
+    train(trainer, subset_of(torch.zeros(50, 2, 6, 6), [0] * 50), POOL)
     assert len(seen[-1].unique(dim=0)) == distinct
 
 
@@ -144,7 +144,7 @@ def test_an_overflow_is_blamed_on_the_rate(epochs):
     settings = {"train.lr": 1e30, "train.epochs": epochs}
     trainer, _ = trainer_of(settings, schema_of((1,)), Scalar)
     with pytest.raises(DivergedError, match=r"round 1: client a.*train\.lr"):
-        train(trainer, share_of([[1e6]], [1]))
+        train(trainer, subset_of([[1e6]], [1]))
 
 
 def test_one_runaway_step_is_caught_though_the_mean_looks_healthy():
@@ -155,7 +155,7 @@ def test_one_runaway_step_is_caught_though_the_mean_looks_healthy():
 
 
 def test_the_papers_formula_is_stopped_when_it_runs_away_and_ours_does_not():
-    share, pool = share_of([[1.0]], [1]), Means(torch.tensor([[-9.0]]), torch.tensor([[0.0, 1.0]]))
+    share, pool = subset_of([[1.0]], [1]), Means(torch.tensor([[-9.0]]), torch.tensor([[0.0, 1.0]]))
     settings = {"method.lam": 0.2, "train.epochs": 20, "train.lr": 0.5}
     paper, _ = trainer_of({**settings, "method.expand": "loss"}, schema_of((1,)), Scalar)
     with pytest.raises(DivergedError, match="no lower bound"):

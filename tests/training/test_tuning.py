@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch import nn
 
-from fedmix_client.training import tuning
+from fedmix_client.engines import tuning
 from fedmix_common.evaluation import logits_of
 from fedmix_common.experiment.learning import Train
 from fedmix_common.models import resolve_factory
 from support.networks import CARRIED, applying
-from support.tiny import random_share, schema_of
+from support.tiny import random_subset, schema_of
 
 EXAMPLE = torch.zeros(1, 3, 32, 32)
 
@@ -44,6 +44,6 @@ def assuming_strides():
 
 @pytest.mark.parametrize("make", [CARRIED["relu, pool"], CARRIED["functional"], assuming_strides])
 def test_evaluation_gives_the_logits_of_the_usual_layout(make):
-    model, share = make(), random_share(300, (2, 6, 6))
+    model, share = make(), random_subset(300, (2, 6, 6))
     found = torch.cat(list(logits_of(model, schema_of((2, 6, 6), 3, "image"), share)))
     torch.testing.assert_close(found, model(share.records.x))

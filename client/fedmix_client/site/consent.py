@@ -5,7 +5,7 @@ import logging
 from fedmix_client.site.ledger import Entry, Match
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.terms import Terms, grouping_for
-from fedmix_common.data.files.contents import Contents
+from fedmix_common.data.files.raw_dataset import RawDataset
 from fedmix_common.data.names import absent, listed
 from fedmix_common.errors import RefusedError
 from fedmix_common.experiment import Experiment
@@ -15,20 +15,20 @@ log = logging.getLogger("fedmix")
 
 def stands(
     earlier: list[Match],
-    contents: Contents,
+    dataset: RawDataset,
     terms: Terms,
     policy: SitePolicy,
     experiment: Experiment,
 ) -> bool:
     """Whether the newest of the `earlier` releases is sent again, rather than replaced."""
     entry = earlier[-1].entry
-    changes = " and ".join(_changes(entry, contents.digest, terms, experiment))
+    changes = " and ".join(_changes(entry, dataset.digest, terms, experiment))
     obstacle = _obstacle(entry.terms, terms)
     if earlier[-1].overlap < 0.5:
         obstacle = "most of the records have changed"
     elif earlier[-1].relabelled > 0.1 and not obstacle:
         obstacle = "many records have other labels now"
-    elif (classes := _new_classes(entry, contents)) and not obstacle:
+    elif (classes := _new_classes(entry, dataset)) and not obstacle:
         obstacle = f"it has no class {listed(classes)}"
     elif earlier[-1].replaced > 0.1 and not obstacle:  # a table's row is known by its label too
         obstacle = "many records have other labels or values now"
@@ -47,7 +47,7 @@ def stands(
 
 
 def is_mended(
-    earlier: Match, contents: Contents, terms: Terms, path: str | None, policy: SitePolicy
+    earlier: Match, dataset: RawDataset, terms: Terms, path: str | None, policy: SitePolicy
 ) -> bool:
     """Whether files that no run has accepted have changed. Only their description has left."""
     entry = earlier.entry
@@ -57,14 +57,14 @@ def is_mended(
         return False
     told = entry.digest, entry.terms.label, entry.terms.columns, entry.terms.layout
     is_same_data = path == entry.path or earlier.overlap == 1
-    return is_same_data and told != (contents.digest, terms.label, terms.columns, terms.layout)
+    return is_same_data and told != (dataset.digest, terms.label, terms.columns, terms.layout)
 
 
-def _new_classes(entry: Entry, contents: Contents) -> list[str]:
+def _new_classes(entry: Entry, dataset: RawDataset) -> list[str]:
     """Classes too large to have been kept back, as after renaming one."""
-    if entry.terms.budget or entry.digest == contents.digest:
+    if entry.terms.budget or entry.digest == dataset.digest:
         return []
-    counts = contents.known_labels.counts()
+    counts = dataset.known_labels.counts()
     large = [name for name in counts if counts[name] >= 3 * entry.terms.floor]
     return list(absent(large, entry.description.classes))
 

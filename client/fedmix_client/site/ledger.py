@@ -18,7 +18,7 @@ from safetensors.torch import save
 from fedmix_client.site.secret import locked_state
 from fedmix_client.site.terms import Grouping, Terms
 from fedmix_common.data.description import SiteDescription
-from fedmix_common.data.files.contents import Array
+from fedmix_common.data.files.raw_dataset import Array
 from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import StorageError

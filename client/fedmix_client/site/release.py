@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmix_client.training.means import average_groups
+from fedmix_client.means.averaging import average_groups
 from fedmix_common.data.files.describing import tamed_blocks
 from fedmix_common.data.names import key_of, positions
-from fedmix_common.data.records import Means, Share
+from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import RefusedError
 
@@ -42,13 +42,13 @@ class Release:
         return Means(x, y)
 
 
-def exact_means(share: Share, groups: list[Tensor], layout: DataSchema, floor: int) -> Means:
-    means = average_groups(share, groups, layout)
+def exact_means(subset: Subset, groups: list[Tensor], layout: DataSchema, floor: int) -> Means:
+    means = average_groups(subset, groups, layout)
     if len(layout.input_shape) > 1 or layout.kind == "text" or not groups:
         return means
-    rows = share.rows[torch.cat(groups)].numpy()
+    rows = subset.rows[torch.cat(groups)].numpy()
     starts = np.cumsum([0, *map(len, groups[:-1])])
-    for columns, block in tamed_blocks(share.records.x.numpy(), rows, floor):
+    for columns, block in tamed_blocks(subset.records.x.numpy(), rows, floor):
         # Where cells are empty, a mean could rest on fewer records than its group has.
         counts = np.add.reduceat(~np.isnan(block), starts, dtype=np.int64)
         sums = np.add.reduceat(np.nan_to_num(block), starts)

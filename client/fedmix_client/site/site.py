@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmix_client.site.discloser import Discloser
-from fedmix_client.site.fit import check_fit
+from fedmix_client.means.sharing import with_noise
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release
+from fedmix_client.site.releases import Releases
+from fedmix_client.site.schema_check import check_fit
 from fedmix_client.site.terms import (
     Terms,
     budget_for,
     check_grouping,
     check_hidden_means,
 )
-from fedmix_client.training.release import with_noise
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files import DataSource
-from fedmix_common.data.files.contents import Array, Request
-from fedmix_common.data.files.sources import read_contents
+from fedmix_common.data.files.raw_dataset import Array, Request
+from fedmix_common.data.files.sources import read_dataset
 from fedmix_common.data.names import absent, listed
-from fedmix_common.data.records import Means, Records, Share
+from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
@@ -38,8 +38,8 @@ class Site:
     The text of an InputError may quote the site's files, so it is for the owner's eyes only.
     """
 
-    train: Share
-    test: Share  # empty if it would hold fewer records than the floor
+    train: Subset
+    test: Subset  # empty if it would hold fewer records than the floor
 
     def __init__(
         self, data: DataSource, policy: SitePolicy, experiment: Experiment, *, dry: bool = False
@@ -51,25 +51,25 @@ class Site:
             check_grouping(experiment, budget)
             if experiment.method.layer:
                 check_hidden_means(policy, budget)
-        self._contents = contents = read_contents(data, Request.of(experiment.data))
+        self._dataset = dataset = read_dataset(data, Request.of(experiment.data))
         path = str(Path(data).expanduser().resolve()) if isinstance(data, Path | str) else None
-        self._discloser = Discloser(contents, path, policy, experiment, dry=dry)
+        self._releases = Releases(dataset, path, policy, experiment, dry=dry)
 
     @property
     def terms(self) -> Terms:
         """What the release was made under, which an earlier run may have fixed."""
-        return self._discloser.entry.terms
+        return self._releases.entry.terms
 
     def describe(self) -> SiteDescription:
-        return self._discloser.entry.description
+        return self._releases.entry.description
 
     def marks(self, salt: str) -> pb.Marks:
-        return self._discloser.marks(salt)
+        return self._releases.marks(salt)
 
     def prepare(self, schema: DataSchema) -> None:
         check_fit(self.describe(), schema, self._experiment.data)
         self._check_classes(schema)
-        labels, (train, test) = self._contents.known_labels, self._discloser.rows
+        labels, (train, test) = self._dataset.known_labels, self._releases.rows
         y = labels.among(schema.classes)
         usable = train[y[train] >= 0]
         if len(usable) < min(self.terms.floor, len(train)):
@@ -82,18 +82,18 @@ class Site:
         train, test = np.resize(usable, len(train)), test[self._is_named()[test]]
         if len(test) < self.terms.floor:
             test = test[:0]
-        records = Records(torch.from_numpy(self._discloser.stored(schema)), torch.from_numpy(y))
-        self.train = Share(records, torch.from_numpy(train))
-        self.test = Share(records, torch.from_numpy(test))
+        records = Records(torch.from_numpy(self._releases.stored(schema)), torch.from_numpy(y))
+        self.train = Subset(records, torch.from_numpy(train))
+        self.test = Subset(records, torch.from_numpy(test))
         self._schema = schema
-        self._discloser.join()
+        self._releases.join()
 
     def release(self) -> Release | None:
         """The means in the site's own terms, if the experiment asks for them."""
         experiment = self._experiment
         if not experiment.shares_means or experiment.method.layer or self._is_below_cutoff():
             return None
-        return self._discloser.release()
+        return self._releases.release()
 
     def release_means(self) -> Means:
         schema, release = self._schema, self.release()
@@ -101,7 +101,7 @@ class Site:
             tokens = (len(schema.classes),) if schema.kind == "text" else ()
             x = torch.zeros(0, *schema.input_shape, *tokens)
             return Means(x, torch.zeros(0, len(schema.classes)))
-        rng = self._discloser.random("extra noise")
+        rng = self._releases.random("extra noise")
         return with_noise(release.expressed(schema), self._experiment.means.noise, rng)
 
     def hidden_groups(self) -> list[Tensor]:
@@ -115,7 +115,7 @@ class Site:
         named = self._is_named()
         position = np.full(len(named), -1)
         position[self.train.rows.numpy()] = np.arange(len(self.train))
-        rows = (self._discloser.rows[0][group.numpy()] for group in self._discloser.fixed_groups())
+        rows = (self._releases.rows[0][group.numpy()] for group in self._releases.fixed_groups())
         groups = (position[some[named[some]]] for some in rows)
         return [torch.from_numpy(group) for group in groups if len(group) >= self.terms.floor]
 
@@ -123,11 +123,11 @@ class Site:
         return self.describe().records < self._experiment.means.cutoff
 
     def _is_named(self) -> Array:
-        return self._contents.known_labels.among(self.describe().classes) >= 0
+        return self._dataset.known_labels.among(self.describe().classes) >= 0
 
     def _check_classes(self, schema: DataSchema) -> None:
         """The schema may lack a class that the site kept to itself, but no other."""
-        counts = self._contents.known_labels.counts()
+        counts = self._dataset.known_labels.counts()
         required = set(self.describe().classes)
         if self._experiment.data.classes:
             required |= {name for name in counts if counts[name] >= self.terms.floor}

@@ -13,7 +13,7 @@ from numpy.random import Generator
 from fedmix_common.data.corpus import Corpus, Owners
 from fedmix_common.data.partitions import deal, draw_owners, grouped, thinned
 from fedmix_common.data.public import read_public
-from fedmix_common.data.records import Benchmark, Share
+from fedmix_common.data.records import Benchmark, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import clear_of
 from fedmix_common.errors import InputError
@@ -41,7 +41,7 @@ def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
     test = _test_set(corpus, experiment)
     rows = _client_rows(corpus, experiment)
     schema = _with_statistics(corpus, np.concatenate(list(rows.values())))
-    clients = {name: Share(corpus.records, torch.from_numpy(part)) for name, part in rows.items()}
+    clients = {name: Subset(corpus.records, torch.from_numpy(part)) for name, part in rows.items()}
     return Benchmark(schema, clients, test, _fingerprint(corpus.digest, schema, clients, test))
 
 
@@ -64,7 +64,7 @@ def _read(experiment: Experiment, path: Path | None) -> Corpus:
     if files.owners is not None:
         names, of_row = np.unique(files.owners, return_inverse=True)
         owners = Owners([str(name) for name in names], of_row)
-    test = Share(files.test, torch.arange(len(files.test)))
+    test = Subset(files.test, torch.arange(len(files.test)))
     train = np.arange(len(files.train))
     return Corpus(files.schema, files.train, train, test, files.digest, owners)
 
@@ -83,7 +83,7 @@ def _with_drawn_owners(corpus: Corpus, experiment: Experiment) -> Corpus:
     if experiment.data.source == "files" and not kept.all():
         log.warning("partition.clients keeps %d of the data's %d owners.", len(drawn), len(sizes))
     if test is not None and test.records is corpus.records:
-        test = Share(test.records, test.rows[kept[owners.of_row[test.rows.numpy()]]])
+        test = Subset(test.records, test.rows[kept[owners.of_row[test.rows.numpy()]]])
     return replace(corpus, train=corpus.train[kept[owners.of_row[corpus.train]]], test=test)
 
 
@@ -103,11 +103,11 @@ def _held_out(corpus: Corpus, share: float, random: Generator) -> Corpus:
             test.append(rows[clear_of(rows, rows[kept - 1], corpus.schema.input_shape[0])])
         else:
             test.append(rows[kept:])
-    held_out = Share(corpus.records, torch.from_numpy(np.sort(np.concatenate(test))))
+    held_out = Subset(corpus.records, torch.from_numpy(np.sort(np.concatenate(test))))
     return replace(corpus, train=np.sort(np.concatenate(train)), test=held_out)
 
 
-def _test_set(corpus: Corpus, experiment: Experiment) -> Share:
+def _test_set(corpus: Corpus, experiment: Experiment) -> Subset:
     test, limit = corpus.test, experiment.data.test_records
     if not test:
         key = "data.validation" if experiment.data.validation else "data.holdout"
@@ -115,7 +115,7 @@ def _test_set(corpus: Corpus, experiment: Experiment) -> Share:
     if limit is None or limit >= len(test):
         return test
     drawn = random_for(experiment.seed, "test records").choice(len(test), limit, replace=False)
-    return Share(test.records, test.rows[np.sort(drawn)])
+    return Subset(test.records, test.rows[np.sort(drawn)])
 
 
 def _client_rows(corpus: Corpus, experiment: Experiment) -> dict[str, np.ndarray]:
@@ -151,7 +151,7 @@ def _with_statistics(corpus: Corpus, rows: np.ndarray) -> DataSchema:
     return corpus.schema.model_copy(update={"mean": tuple(mean), "std": tuple(std)})
 
 
-def _fingerprint(digest: str, schema: DataSchema, clients: dict[str, Share], test: Share) -> str:
+def _fingerprint(digest: str, schema: DataSchema, clients: dict[str, Subset], test: Subset) -> str:
     hashed = hashlib.sha256(f"{digest}/{schema.input_shape}/{schema.classes}".encode())
     for name, share in [*clients.items(), ("", test)]:
         hashed.update(f"/{name}/{len(share)}/".encode())

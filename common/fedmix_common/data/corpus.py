@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmix_common.data.records import Records, Share
+from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 
 
@@ -23,7 +23,7 @@ class Corpus:
     schema: DataSchema
     records: Records
     train: np.ndarray  # ascending rows of `records`
-    test: Share | None  # None if the set has no test records of its own
+    test: Subset | None  # None if the set has no test records of its own
     digest: str  # a hash of the content
     owners: Owners | None = None
     # For images whose schema has no statistics yet: each record's sum of values and sum of

@@ -22,7 +22,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Share:
+class Subset:
     """Some rows of a larger set, such as one client's, without a copy of them."""
 
     records: Records
@@ -55,6 +55,6 @@ class Benchmark:
     """One data set, split between clients by the seed."""
 
     schema: DataSchema
-    clients: dict[str, Share]  # all are shares of the same `Records`
-    test: Share
+    clients: dict[str, Subset]  # all are shares of the same `Records`
+    test: Subset
     fingerprint: str  # equal in two processes only if they hold the same records and split

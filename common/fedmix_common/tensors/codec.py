@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fedmix_common.errors import InputError
-from fedmix_common.tensors.bundle import (
+from fedmix_common.tensors.flat import (
     ITEM_BYTES,
-    Bundle,
+    FlatTensors,
     Layout,
     Spec,
     arrange,
@@ -41,24 +41,22 @@ def parameter_names(model: nn.Module) -> set[str]:
 
 
 @torch.no_grad()
-def pack(tensors: Mapping[str, Tensor], layout: Layout | None = None) -> Bundle:
+def pack(tensors: Mapping[str, Tensor], layout: Layout | None = None) -> FlatTensors:
     """Copy tensors, from any device and with any strides, into a new bundle of their layout."""
-    bundle = Bundle.empty(layout or layout_of(tensors))
-    for name, view in unpack(bundle).items():
+    flat = FlatTensors.empty(layout or layout_of(tensors))
+    for name, view in unpack(flat).items():
         view.copy_(tensors[name])
-    return bundle
+    return flat
 
 
-def unpack(bundle: Bundle) -> dict[str, Tensor]:
+def unpack(flat: FlatTensors) -> dict[str, Tensor]:
     """The bundle's tensors, as views of its buffer."""
-    return {
-        name: _view(bundle, *place).view(shape) for name, shape, place in _places(bundle.layout)
-    }
+    return {name: _view(flat, *place).view(shape) for name, shape, place in _places(flat.layout)}
 
 
-def runs(bundle: Bundle) -> list[Tensor]:
+def runs(flat: FlatTensors) -> list[Tensor]:
     """One flat view for each dtype, so arithmetic costs the same for 2 tensors as for 200."""
-    return [_view(bundle, *place) for place in _run_places(bundle.layout)]
+    return [_view(flat, *place) for place in _run_places(flat.layout)]
 
 
 @torch.no_grad()
@@ -84,7 +82,7 @@ def _run_places(layout: Layout) -> list[_Place]:
     return [(*places[run[0].name][:2], values_in(run)) for run in specs_by_run(layout)]
 
 
-def _view(bundle: Bundle, dtype: torch.dtype, offset: int, values: int) -> Tensor:
+def _view(flat: FlatTensors, dtype: torch.dtype, offset: int, values: int) -> Tensor:
     if not values:  # frombuffer refuses empty views
         return torch.empty(0, dtype=dtype)
-    return torch.frombuffer(bundle.buffer, dtype=dtype, count=values, offset=offset)
+    return torch.frombuffer(flat.buffer, dtype=dtype, count=values, offset=offset)

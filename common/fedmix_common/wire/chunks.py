@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import lru_cache
 from typing import TypeVar
 
-from fedmix_common.tensors.bundle import Bundle, Layout, MalformedError, Spec, check_layout
+from fedmix_common.tensors.flat import FlatTensors, Layout, MalformedError, Spec, check_layout
 from fedmix_common.wire import fedmix_pb2 as pb
 
 Message = TypeVar("Message", pb.WorkerMessage, pb.CoordinatorMessage)
@@ -18,14 +18,14 @@ def manifest_of(layout: Layout) -> pb.Manifest:
     return pb.Manifest(tensors=specs)
 
 
-def chunks_of(bundle: Bundle) -> Iterator[bytes]:
-    for start in range(0, len(bundle.buffer), CHUNK_BYTES):
-        yield bundle.buffer[start : start + CHUNK_BYTES].tobytes()
+def chunks_of(flat: FlatTensors) -> Iterator[bytes]:
+    for start in range(0, len(flat.buffer), CHUNK_BYTES):
+        yield flat.buffer[start : start + CHUNK_BYTES].tobytes()
 
 
-def messages_of(header: Message, bundle: Bundle) -> Iterator[Message]:
+def messages_of(header: Message, flat: FlatTensors) -> Iterator[Message]:
     """The first chunk rides with the header, so that a small model is one message."""
-    chunks = chunks_of(bundle)
+    chunks = chunks_of(flat)
     header.chunk = next(chunks, b"")
     yield header
     for chunk in chunks:
@@ -44,18 +44,18 @@ def _checked_layout(manifest: bytes, most_bytes: int) -> Layout:
     return layout
 
 
-async def receive_bundle(
+async def receive_tensors(
     layout: Layout, next_chunk: Callable[[], Awaitable[bytes]], chunk: bytes = b""
-) -> Bundle:
+) -> FlatTensors:
     """Fill a bundle from `chunk` on. `next_chunk` gives no bytes for anything but a chunk."""
-    bundle = Bundle.empty(layout)
-    unfilled = bundle.buffer.data
+    flat = FlatTensors.empty(layout)
+    unfilled = flat.buffer.data
     while True:
         if len(chunk) > len(unfilled):
             raise MalformedError("the stream holds more bytes than its manifest lists")
         unfilled[: len(chunk)] = chunk
         if not (unfilled := unfilled[len(chunk) :]):
-            return bundle
+            return flat
         if not (chunk := await next_chunk()):
             raise MalformedError(f"the stream was cut {len(unfilled):,} bytes short")
 

@@ -3,25 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
-from fedmix_common.data.records import Share
+from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError
 from fedmix_common.experiment import Experiment
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_server.federation import Federation
-from fedmix_server.members import Member
-from fedmix_server.rounds.crew import Kind
-from fedmix_server.rounds.stage import Stage
+from fedmix_server.rounds.phase import Phase
 from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.workers.dispatcher import Dispatcher
+from fedmix_server.workers.members import Worker
+from fedmix_server.workers.registry import Kind
 
 
 class Population(ABC):
-    def __init__(self, experiment: Experiment, federation: Federation) -> None:
+    def __init__(self, experiment: Experiment, dispatcher: Dispatcher) -> None:
         self.experiment = experiment
-        self.federation = federation
+        self.dispatcher = dispatcher
 
     @abstractmethod
-    async def agree(self) -> tuple[DataSchema, Share | None]:
+    async def agree(self) -> tuple[DataSchema, Subset | None]:
         """The run's schema, and the coordinator's own test set if it has one."""
 
     @abstractmethod
@@ -33,7 +33,7 @@ class Population(ABC):
         """The clients that a cohort is drawn from, each with its number of records."""
 
     @abstractmethod
-    def stage(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Stage: ...
+    def phase(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Phase: ...
 
     @abstractmethod
     def means_due(self) -> list[str]:
@@ -51,11 +51,11 @@ class Population(ABC):
     def note_absences(self, cohort: Sequence[str], metrics: RoundMetrics) -> None: ...
 
     @abstractmethod
-    def on_description(self, member: Member, description: str, marks: pb.Marks) -> None: ...
+    def on_description(self, member: Worker, description: str, marks: pb.Marks) -> None: ...
 
     @abstractmethod
-    def check_ready(self, member: Member, ready: pb.Ready) -> None:
+    def check_ready(self, member: Worker, ready: pb.Ready) -> None:
         """Raise if the worker cannot serve this run."""
 
     @abstractmethod
-    def on_setup_failure(self, member: Member, error: FedmixError) -> None: ...
+    def on_setup_failure(self, member: Worker, error: FedmixError) -> None: ...

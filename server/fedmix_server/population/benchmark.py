@@ -2,58 +2,58 @@
 
 from collections.abc import Collection, Sequence
 
-from fedmix_common.data.records import Benchmark, Share
+from fedmix_common.data.records import Benchmark, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError, InputError, WorkerError
 from fedmix_common.experiment import Experiment
-from fedmix_common.tensors.bundle import MalformedError
+from fedmix_common.tensors.flat import MalformedError
+from fedmix_common.updates.rules import can_presum
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_server.aggregation.rules import can_presum
-from fedmix_server.federation import Federation
-from fedmix_server.members import Member
 from fedmix_server.population.base import Population
-from fedmix_server.rounds.benchmark_stage import BenchmarkStage
-from fedmix_server.rounds.crew import Kind
-from fedmix_server.rounds.stage import Stage
+from fedmix_server.rounds.benchmark_phase import BenchmarkPhase
+from fedmix_server.rounds.phase import Phase
 from fedmix_server.rounds.start import SettledWorkers
 from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.workers.dispatcher import Dispatcher
+from fedmix_server.workers.members import Worker
+from fedmix_server.workers.registry import Kind
 
 _RETRY_SECONDS = 20.0  # time for a sound worker to turn up after all others failed to start
 
 
 class BenchmarkPopulation(Population):
     def __init__(
-        self, experiment: Experiment, federation: Federation, benchmark: Benchmark, settle: float
+        self, experiment: Experiment, dispatcher: Dispatcher, benchmark: Benchmark, settle: float
     ) -> None:
-        super().__init__(experiment, federation)
+        super().__init__(experiment, dispatcher)
         self._benchmark = benchmark
-        self._records = {client: len(share) for client, share in benchmark.clients.items()}
+        self._records = {client: len(subset) for client, subset in benchmark.clients.items()}
         self._means_due = list(self._records)
-        self._settled = SettledWorkers(federation.crew, settle)
+        self._settled = SettledWorkers(dispatcher.registry, settle)
         self._setup_error: WorkerError | None = None
         self._give_up_at = 0.0
 
-    async def agree(self) -> tuple[DataSchema, Share | None]:
+    async def agree(self) -> tuple[DataSchema, Subset | None]:
         return self._benchmark.schema, self._benchmark.test
 
     async def assemble(self) -> None:
-        crew = self.federation.crew
+        registry = self.dispatcher.registry
 
         def obstacle() -> str | None:
-            is_deserted = not crew.ready and not crew.preparing
-            if self._setup_error and is_deserted and crew.clock() >= self._give_up_at:
+            is_deserted = not registry.ready and not registry.preparing
+            if self._setup_error and is_deserted and registry.clock() >= self._give_up_at:
                 raise self._setup_error
             return self._settled.obstacle()
 
-        await self.federation.wait_for(obstacle)
+        await self.dispatcher.wait_for(obstacle)
 
     def roster(self) -> dict[str, int]:
         return self._records
 
-    def stage(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Stage:
+    def phase(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Phase:
         records = {client: self._records[client] for client in clients}
         batched = kind == "means" or can_presum(self.experiment)
-        return BenchmarkStage(self.federation.crew, kind, round_number, records, batched)
+        return BenchmarkPhase(self.dispatcher.registry, kind, round_number, records, batched)
 
     def means_due(self) -> list[str]:
         return self._means_due
@@ -67,16 +67,16 @@ class BenchmarkPopulation(Population):
     def note_absences(self, cohort: Sequence[str], metrics: RoundMetrics) -> None:
         """No round closes without its whole cohort."""
 
-    def on_description(self, member: Member, description: str, marks: pb.Marks) -> None:
+    def on_description(self, member: Worker, description: str, marks: pb.Marks) -> None:
         raise MalformedError("only sites describe their data")
 
-    def check_ready(self, member: Member, ready: pb.Ready) -> None:
+    def check_ready(self, member: Worker, ready: pb.Ready) -> None:
         if ready.fingerprint != self._benchmark.fingerprint:
             raise InputError(
                 "This worker's data differs from the coordinator's. Give it the same files with "
                 "--benchmark-data, and run the same version of fedmix on both."
             )
 
-    def on_setup_failure(self, member: Member, error: FedmixError) -> None:
+    def on_setup_failure(self, member: Worker, error: FedmixError) -> None:
         self._setup_error = WorkerError(f"No worker could start. On {member.name}: {error}")
-        self._give_up_at = self.federation.crew.clock() + _RETRY_SECONDS
+        self._give_up_at = self.dispatcher.registry.clock() + _RETRY_SECONDS

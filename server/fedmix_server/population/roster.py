@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fedmix_common.data.names import listed
 from fedmix_common.errors import ConflictError
 from fedmix_common.experiment import Experiment
-from fedmix_common.tensors.bundle import MalformedError
+from fedmix_common.tensors.flat import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.storage.run_folder import RunFolder, SiteEntry
 

@@ -10,70 +10,70 @@ from pydantic import ValidationError
 from fedmix_common import limits
 from fedmix_common.data.agreement import SiteDescription, agree
 from fedmix_common.data.files import read_labelled
-from fedmix_common.data.records import Share
+from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.units import check_late_units, check_units
 from fedmix_common.errors import FedmixError, InputError, StorageError
 from fedmix_common.experiment import Experiment
-from fedmix_common.tensors.bundle import MalformedError
+from fedmix_common.tensors.flat import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_server.federation import Federation
-from fedmix_server.members import Member
 from fedmix_server.population.base import Population
 from fedmix_server.population.roster import Roster
-from fedmix_server.rounds.crew import Kind
-from fedmix_server.rounds.sites_stage import SitesStage
-from fedmix_server.rounds.stage import Stage
+from fedmix_server.rounds.phase import Phase
+from fedmix_server.rounds.sites_phase import SitesPhase
 from fedmix_server.rounds.start import EnoughSites
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
+from fedmix_server.workers.dispatcher import Dispatcher
+from fedmix_server.workers.members import Worker
+from fedmix_server.workers.registry import Kind
 
 log = logging.getLogger("fedmix")
 
 
 class SitesPopulation(Population):
     def __init__(
-        self, experiment: Experiment, federation: Federation, folder: RunFolder, expected: int
+        self, experiment: Experiment, dispatcher: Dispatcher, folder: RunFolder, expected: int
     ) -> None:
         """Rounds begin when `expected` sites are there, or a quorum has waited long enough."""
-        super().__init__(experiment, federation)
+        super().__init__(experiment, dispatcher)
         self._schema = folder.info().data_schema
         self._roster = Roster(folder, experiment.partition.clients)
         self._expected = expected
-        self._descriptions: dict[Member, SiteDescription] = {}  # until there is a schema
-        self._marks: dict[Member, pb.Marks] = {}
+        self._descriptions: dict[Worker, SiteDescription] = {}  # until there is a schema
+        self._marks: dict[Worker, pb.Marks] = {}
         self._compared: dict[str, SiteDescription] = {}  # whose units were found to fit
-        self._sent_means: dict[str, Member | None] = {}  # by name, the connection that did
+        self._sent_means: dict[str, Worker | None] = {}  # by name, the connection that did
 
-    async def agree(self) -> tuple[DataSchema, Share | None]:
-        experiment, federation = self.experiment, self.federation
+    async def agree(self) -> tuple[DataSchema, Subset | None]:
+        experiment, dispatcher = self.experiment, self.dispatcher
         if self._schema is None:
             self._schema = await self._first_agreement()
             for member, description in self._descriptions.items():
                 try:
                     self._offer_schema(member, description)
                 except InputError as error:  # it came while the others were being compared
-                    federation.dismiss(member, error)
+                    dispatcher.dismiss(member, error)
             self._descriptions.clear()
         if experiment.data.path is None:
             return self._schema, None
         path = Path(experiment.data.path)
-        return self._schema, await federation.compute(read_labelled, path, experiment, self._schema)
+        return self._schema, await dispatcher.compute(read_labelled, path, experiment, self._schema)
 
     async def assemble(self) -> None:
-        await self._wait_for_sites(lambda: self.federation.crew.ready)
+        await self._wait_for_sites(lambda: self.dispatcher.registry.ready)
 
     def roster(self) -> dict[str, int]:
         if self.experiment.needs_every_site:
             return {name: entry.records for name, entry in self._roster.sites.items()}
-        return self.federation.crew.ready
+        return self.dispatcher.registry.ready
 
-    def stage(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Stage:
+    def phase(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Phase:
         experiment, roster = self.experiment, self.roster()
         records = {client: roster[client] for client in clients if client in roster}
         quorum = min(experiment.sites.quorum, experiment.clients_per_round)
-        return SitesStage(
-            self.federation.crew,
+        return SitesPhase(
+            self.dispatcher.registry,
             kind,
             round_number,
             records,
@@ -84,7 +84,7 @@ class SitesPopulation(Population):
 
     def means_due(self) -> list[str]:
         """A site that has reconnected is asked again, since its release may be a new one."""
-        present, idle = self.federation.members.present, self.federation.crew.idle
+        present, idle = self.dispatcher.members.present, self.dispatcher.registry.idle
         sites = self.roster() if self.experiment.needs_every_site else idle
         return [
             site
@@ -94,11 +94,11 @@ class SitesPopulation(Population):
         ]
 
     def on_means(self, clients: Collection[str]) -> None:
-        self._sent_means |= {site: self.federation.members.present.get(site) for site in clients}
+        self._sent_means |= {site: self.dispatcher.members.present.get(site) for site in clients}
 
     def scorers(self) -> list[str]:
         roster = self.roster()
-        sites = roster if self.experiment.needs_every_site else self.federation.crew.idle
+        sites = roster if self.experiment.needs_every_site else self.dispatcher.registry.idle
         return [site for site in sites if site in self._roster.scored]
 
     def note_absences(self, cohort: Sequence[str], metrics: RoundMetrics) -> None:
@@ -110,22 +110,22 @@ class SitesPopulation(Population):
         if self.experiment.is_evaluated(metrics.round):
             metrics.unscored = sorted(sites - metrics.sites.keys())
 
-    def on_description(self, member: Member, description: str, marks: pb.Marks) -> None:
+    def on_description(self, member: Worker, description: str, marks: pb.Marks) -> None:
         try:
             described = SiteDescription.model_validate_json(description)
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise MalformedError(f"its description is not valid: {problem}") from None
-        self._marks = {m: each for m, each in self._marks.items() if m in self.federation.members}
+        self._marks = {m: each for m, each in self._marks.items() if m in self.dispatcher.members}
         self._roster.check(member.name, marks, {m.name: each for m, each in self._marks.items()})
         self._marks[member] = marks
         if self._schema:
             self._offer_schema(member, described)
         else:
             self._descriptions[member] = described
-            self.federation.notify()
+            self.dispatcher.notify()
 
-    def check_ready(self, member: Member, ready: pb.Ready) -> None:
+    def check_ready(self, member: Worker, ready: pb.Ready) -> None:
         if self._schema is None or member not in self._marks:
             raise MalformedError("it claims to be ready before there is a schema")
         if not 0 < ready.records <= limits.SITE_RECORDS:
@@ -136,26 +136,26 @@ class SitesPopulation(Population):
         try:
             self._roster.enrol(member.name, ready.records, self._marks[member])
         except StorageError as error:  # the coordinator's trouble, and not the site's
-            self.federation.abort(error)
+            self.dispatcher.abort(error)
 
-    def on_setup_failure(self, member: Member, error: FedmixError) -> None:
+    def on_setup_failure(self, member: Worker, error: FedmixError) -> None:
         if self._descriptions.pop(member, None) is None and member.name in self._compared:
             self._expected -= 1  # it is not coming soon, so a quorum need not wait
 
     async def _first_agreement(self) -> DataSchema:
         """One site that differs from all others is sent away to mend its files, and awaited."""
-        experiment, federation = self.experiment, self.federation
+        experiment, dispatcher = self.experiment, self.dispatcher
         while True:
             await self._wait_for_sites(self._described)
             described = self._described()
             try:
-                schema = await federation.compute(agree, described, experiment)
+                schema = await dispatcher.compute(agree, described, experiment)
             except InputError as conflict:
-                if not (odd := await federation.compute(_odd_one_out, described, experiment)):
+                if not (odd := await dispatcher.compute(_odd_one_out, described, experiment)):
                     raise
                 log.warning("%s is turned away: %s", odd, conflict)
-                if member := federation.members.present.get(odd):
-                    federation.dismiss(member, conflict)
+                if member := dispatcher.members.present.get(odd):
+                    dispatcher.dismiss(member, conflict)
             else:
                 check_units(described, experiment)
                 self._compared = described
@@ -163,23 +163,23 @@ class SitesPopulation(Population):
                 return schema
 
     def _described(self) -> dict[str, SiteDescription]:
-        members = self.federation.members
+        members = self.dispatcher.members
         self._descriptions = {m: d for m, d in self._descriptions.items() if m in members}
         return {member.name: description for member, description in self._descriptions.items()}
 
     async def _wait_for_sites(self, present: Callable[[], Collection[str]]) -> None:
         rules = self.experiment.sites
         start = EnoughSites(
-            self.federation.crew,
+            self.dispatcher.registry,
             present,
             self._roster.sites,
             size=self.experiment.partition.clients,
             quorum=rules.quorum,
             patience=rules.deadline,
         )
-        await self.federation.wait_for(lambda: start.obstacle(self._expected))
+        await self.dispatcher.wait_for(lambda: start.obstacle(self._expected))
 
-    def _offer_schema(self, member: Member, description: SiteDescription) -> None:
+    def _offer_schema(self, member: Worker, description: SiteDescription) -> None:
         assert self._schema
         entry = self._roster.sites.get(member.name)
         is_unchanged = entry and entry.holdout in (None, self._marks[member].holdout)

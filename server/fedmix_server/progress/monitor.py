@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from fedmix_common.experiment import Experiment
-from fedmix_server.federation import Federation
-from fedmix_server.members import Member
 from fedmix_server.progress.status import Activity, RunStatus, WorkerStatus
 from fedmix_server.progress.status_file import remove_status, write_status
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
+from fedmix_server.workers.dispatcher import Dispatcher
+from fedmix_server.workers.members import Worker
 
 _PERIOD = 0.5
 _ACTIVITIES: dict[str, Activity] = {
@@ -22,10 +22,10 @@ _ACTIVITIES: dict[str, Activity] = {
 
 
 class Monitor:
-    def __init__(self, experiment: Experiment, folder: RunFolder, federation: Federation) -> None:
+    def __init__(self, experiment: Experiment, folder: RunFolder, dispatcher: Dispatcher) -> None:
         self._is_sites_run = experiment.is_sites_run
         self._folder = folder.path
-        self._federation = federation
+        self._dispatcher = dispatcher
         self._recorded = RunStatus(rounds=experiment.rounds).after(folder.metrics)
 
     def observe(self, metrics: RoundMetrics) -> None:
@@ -52,14 +52,14 @@ class Monitor:
                 on_status(self._status())
 
     def _status(self) -> RunStatus:
-        workers = [self._worker(member) for member in self._federation.members.present.values()]
-        live = {"workers": workers, "waiting_for": self._federation.waiting_for}
+        workers = [self._worker(member) for member in self._dispatcher.members.present.values()]
+        live = {"workers": workers, "waiting_for": self._dispatcher.waiting_for}
         return self._recorded.model_copy(update=live)
 
-    def _worker(self, member: Member) -> WorkerStatus:
-        crew = self._federation.crew
-        task = crew.running.get(member.name)
-        resting: Activity = "loading data" if member.name in crew.preparing else "idle"
+    def _worker(self, member: Worker) -> WorkerStatus:
+        registry = self._dispatcher.registry
+        task = registry.running.get(member.name)
+        resting: Activity = "loading data" if member.name in registry.preparing else "idle"
         return WorkerStatus(
             name=member.name,
             device=member.device,

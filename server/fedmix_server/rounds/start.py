@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection
 
-from fedmix_server.rounds.crew import Crew
-from fedmix_server.rounds.stage import listed
+from fedmix_server.rounds.phase import listed
+from fedmix_server.workers.registry import WorkerRegistry
 
 _STRAGGLER_SECONDS = 60.0
 _REDIAL_SECONDS = 3.0  # for sites that were dialling already
@@ -12,29 +12,29 @@ _REDIAL_SECONDS = 3.0  # for sites that were dialling already
 class SettledWorkers:
     """Waits until nobody has joined for a while, so that a short run does not outrun its crew."""
 
-    def __init__(self, crew: Crew, quiet_seconds: float) -> None:
-        self._crew = crew
+    def __init__(self, registry: WorkerRegistry, quiet_seconds: float) -> None:
+        self._registry = registry
         self._quiet_seconds = quiet_seconds
         self._seen: set[str] = set()
-        self._last_join = crew.clock()
+        self._last_join = registry.clock()
         self._first_ready: float | None = None
 
     def is_quiet(self) -> bool:
-        present = self._crew.preparing | self._crew.ready.keys()
+        present = self._registry.preparing | self._registry.ready.keys()
         if not present <= self._seen:
             self._seen |= present
-            self._last_join = self._crew.clock()
-        return self._crew.clock() - self._last_join >= self._quiet_seconds
+            self._last_join = self._registry.clock()
+        return self._registry.clock() - self._last_join >= self._quiet_seconds
 
     def obstacle(self) -> str | None:
-        crew, is_quiet = self._crew, self.is_quiet()
-        if crew.ready:
-            self._first_ready = crew.clock() if self._first_ready is None else self._first_ready
-            if crew.clock() - self._first_ready > _STRAGGLER_SECONDS:
+        registry, is_quiet = self._registry, self.is_quiet()
+        if registry.ready:
+            self._first_ready = registry.clock() if self._first_ready is None else self._first_ready
+            if registry.clock() - self._first_ready > _STRAGGLER_SECONDS:
                 return None
-        if crew.preparing:
-            return f"{listed(crew.preparing)} to load data"
-        if not crew.ready:
+        if registry.preparing:
+            return f"{listed(registry.preparing)} to load data"
+        if not registry.ready:
             return "a worker to join"
         return None if is_quiet else "more workers to join"
 
@@ -44,7 +44,7 @@ class EnoughSites:
 
     def __init__(
         self,
-        crew: Crew,
+        registry: WorkerRegistry,
         present: Callable[[], Collection[str]],
         known: Collection[str],
         *,
@@ -52,15 +52,15 @@ class EnoughSites:
         quorum: int,
         patience: float,
     ) -> None:
-        self._crew, self._present, self._known = crew, present, known
+        self._registry, self._present, self._known = registry, present, known
         self._size, self._quorum, self._patience = size, quorum, patience
         self._quorate_at: float | None = None
 
     def obstacle(self, expected: int) -> str | None:
-        present, now = self._present(), self._crew.clock()
+        present, now = self._present(), self._registry.clock()
         if len(present) >= self._size:
             return None
-        loading = self._crew.preparing.difference(present)
+        loading = self._registry.preparing.difference(present)
         here = {*present, *loading}
         who = f"sites: {len(here)} of {self._size} are here"
         who += f" ({listed(here)})" if here else ""

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 
 from fedmix_common import limits
 from fedmix_common.errors import FedmixError
-from fedmix_common.tensors.bundle import MalformedError, size_of
+from fedmix_common.tensors.flat import MalformedError, size_of
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import bare_chunk, read_manifest, receive_bundle
+from fedmix_common.wire.chunks import bare_chunk, read_manifest, receive_tensors
 from fedmix_common.wire.errors import printable, remote_error
-from fedmix_server.members import Member
 from fedmix_server.population.base import Population
 from fedmix_server.service.budget import UploadBudget
+from fedmix_server.workers.members import Worker
 
 log = logging.getLogger("fedmix")
 
@@ -27,17 +27,17 @@ class _StreamEnded(Exception):
 class Connection:
     def __init__(
         self,
-        member: Member,
+        member: Worker,
         read: Callable[[], Awaitable[pb.WorkerMessage | None]],
         population: Population,
         budget: UploadBudget,
-        on_ready: Callable[[Member, pb.Ready], None],
+        on_ready: Callable[[Worker, pb.Ready], None],
     ) -> None:
         self.messages_heard = 0
         self._member = member
         self._read = read
         self._population = population
-        self._federation = population.federation
+        self._dispatcher = population.dispatcher
         self._budget = budget
         self._on_ready = on_ready
         self._unread: pb.WorkerMessage | None = None
@@ -45,11 +45,11 @@ class Connection:
 
     async def listen(self) -> None:
         """Return when the worker closes its stream."""
-        member, federation = self._member, self._federation
+        member, dispatcher = self._member, self._dispatcher
         while message := self._unread or await self._read():
             self._unread = None
             self.messages_heard += 1
-            if member not in federation.members or federation.farewell:
+            if member not in dispatcher.members or dispatcher.farewell:
                 continue
             try:
                 await self._handle(message)
@@ -58,10 +58,10 @@ class Connection:
             except FedmixError as error:
                 log.warning("%s is turned away: %s", member.name, error)
                 self._population.on_setup_failure(member, error)
-                federation.dismiss(member, type(error)(f"The coordinator refused: {error}"))
+                dispatcher.dismiss(member, type(error)(f"The coordinator refused: {error}"))
 
     async def _handle(self, message: pb.WorkerMessage) -> None:
-        is_preparing = self._member.name in self._federation.crew.preparing
+        is_preparing = self._member.name in self._dispatcher.registry.preparing
         match message.WhichOneof("body"):
             case "description" if is_preparing and not self._has_described:
                 self._has_described = True
@@ -79,8 +79,8 @@ class Connection:
                 raise MalformedError(f"it sent {other} out of turn")
 
     async def _take_result(self, result: pb.Result, chunk: bytes) -> None:
-        federation = self._federation
-        if not (attempt := federation.attempt_of(self._member, result.id)):
+        dispatcher = self._dispatcher
+        if not (attempt := dispatcher.attempt_of(self._member, result.id)):
             log.warning(
                 "%s: its result was rejected: it is stale, for round %d, attempt %d.",
                 *(self._member.name, result.id.round, result.id.attempt),
@@ -88,12 +88,12 @@ class Connection:
             return
         try:
             layout = read_manifest(result.manifest, limits.MODEL_BYTES)
-            if federation.expects(attempt, result, layout):
+            if dispatcher.expects(attempt, result, layout):
                 async with self._budget.room_for(size_of(layout)):
-                    bundle = await receive_bundle(layout, self._next_chunk, chunk)
-                    await federation.deliver(attempt, result, bundle)
+                    flat = await receive_tensors(layout, self._next_chunk, chunk)
+                    await dispatcher.deliver(attempt, result, flat)
         except FedmixError as error:
-            federation.reject(attempt, type(error)(printable(str(error))))
+            dispatcher.reject(attempt, type(error)(printable(str(error))))
 
     async def _next_chunk(self) -> bytes:
         try:
@@ -112,6 +112,6 @@ class Connection:
         if not failure.HasField("id"):
             log.warning("%s could not start: %s", member.name, error)
             self._population.on_setup_failure(member, error)
-            self._federation.dismiss(member, error)
-        elif attempt := self._federation.attempt_of(member, failure.id):
-            self._federation.fail(attempt, error)
+            self._dispatcher.dismiss(member, error)
+        elif attempt := self._dispatcher.attempt_of(member, failure.id):
+            self._dispatcher.fail(attempt, error)

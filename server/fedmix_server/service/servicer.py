@@ -12,12 +12,12 @@ from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.channel import PULSE_SECONDS
 from fedmix_common.wire.errors import printable
 from fedmix_common.wire.experiment import encode_experiment
-from fedmix_server.members import Member, finish_message
 from fedmix_server.population.base import Population
 from fedmix_server.service.auth import token_digest
 from fedmix_server.service.budget import UploadBudget
 from fedmix_server.service.connection import Connection
 from fedmix_server.trust.secrets import Secrets
+from fedmix_server.workers.members import Worker, finish_message
 
 log = logging.getLogger("fedmix")
 Context = grpc.aio.ServicerContext[pb.WorkerMessage, pb.CoordinatorMessage]
@@ -31,9 +31,9 @@ class Servicer:
     def __init__(
         self, population: Population, secrets: Secrets, on_platform: Callable[[str], None]
     ) -> None:
-        self.last_arrival = population.federation.crew.clock()
+        self.last_arrival = population.dispatcher.registry.clock()
         self._population = population
-        self._federation = population.federation
+        self._dispatcher = population.dispatcher
         self._secrets = secrets
         self._on_platform = on_platform
         self._experiment = encode_experiment(population.experiment)
@@ -69,48 +69,48 @@ class Servicer:
         finally:
             listening.cancel()
             speaking.cancel()
-            if member in self._federation.members and not self._federation.farewell:
+            if member in self._dispatcher.members and not self._dispatcher.farewell:
                 log.info("%s has left.", member.name)
-            self._federation.leave(member)
+            self._dispatcher.leave(member)
 
     def _note_arrival(self, hello: pb.Hello) -> None:
         """A worker that keeps dialling for an extension must not keep a finished run open."""
         if hello.instance not in self._latecomers:
-            self.last_arrival = self._federation.crew.clock()
-        if self._federation.farewell:
+            self.last_arrival = self._dispatcher.registry.clock()
+        if self._dispatcher.farewell:
             self._latecomers.add(hello.instance)
 
     async def _see_off(
-        self, member: Member, connection: Connection, listening: asyncio.Task[None]
+        self, member: Worker, connection: Connection, listening: asyncio.Task[None]
     ) -> None:
         """On a slow link the last word may be behind a model. A worker pulses until it hears."""
         while not listening.done():
             heard = connection.messages_heard
             await asyncio.wait((listening,), timeout=_GOODBYE_SECONDS)
-            if connection.messages_heard == heard or member not in self._federation.members:
+            if connection.messages_heard == heard or member not in self._dispatcher.members:
                 return
 
-    def _admit(self, hello: pb.Hello, context: Context) -> Member:
-        federation = self._federation
+    def _admit(self, hello: pb.Hello, context: Context) -> Worker:
+        dispatcher = self._dispatcher
         digest = token_digest(context.invocation_metadata())
         if not hello.instance or not (grant := self._secrets.grants().get(digest)):
             raise RefusedError("The greeting is malformed.")
-        member = federation.join(federation.members.name_for(hello, grant), hello, digest)
+        member = dispatcher.join(dispatcher.members.name_for(hello, grant), hello, digest)
         welcome = pb.Welcome(name=member.name, slot=member.slot, experiment=self._experiment)
-        member.send(federation.farewell or pb.CoordinatorMessage(welcome=welcome))
+        member.send(dispatcher.farewell or pb.CoordinatorMessage(welcome=welcome))
         return member
 
-    def _on_ready(self, member: Member, ready: pb.Ready) -> None:
+    def _on_ready(self, member: Worker, ready: pb.Ready) -> None:
         records = f", with {ready.records:,} records" if ready.records else ""
         member.device = printable(ready.device, 100)
         log.info("%s has joined, on %s%s.", member.name, member.device, records)
         restarted = self._instances.get(member.name) != member.instance
         self._instances[member.name] = member.instance
-        self._federation.mark_ready(member, ready.records, restarted=restarted)
+        self._dispatcher.mark_ready(member, ready.records, restarted=restarted)
         self._on_platform(printable(ready.platform, 200))
 
     @staticmethod
-    async def _speak(member: Member, context: Context, pulses: bool) -> None:
+    async def _speak(member: Worker, context: Context, pulses: bool) -> None:
         while True:
             try:
                 async with asyncio.timeout(PULSE_SECONDS if pulses else None):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedmix_common.storage import write_atomically
 from fedmix_common.tensors.codec import pack, unpack
-from fedmix_server.aggregation.state import GlobalState
+from fedmix_server.state import GlobalState
 
 log = logging.getLogger("fedmix")
 _NAME = re.compile(r"round-(\d+)-([0-9a-f]{8})\.safetensors")

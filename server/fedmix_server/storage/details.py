@@ -38,8 +38,8 @@ class Details:
 
     def save_split(self, benchmark: Benchmark) -> None:
         clients = {}
-        for name, share in benchmark.clients.items():
-            classes, counts = share.records.y[share.rows].unique(return_counts=True)
+        for name, subset in benchmark.clients.items():
+            classes, counts = subset.records.y[subset.rows].unique(return_counts=True)
             clients[name] = dict(zip(classes.tolist(), counts.tolist(), strict=True))
         _write(self._split, Split(clients=clients).model_dump_json())
 

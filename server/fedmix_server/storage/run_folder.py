@@ -15,7 +15,7 @@ from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.loading import to_toml
 from fedmix_common.storage import write_atomically
 from fedmix_common.tensors.codec import unpack
-from fedmix_server.aggregation.state import GlobalState
+from fedmix_server.state import GlobalState
 from fedmix_server.storage.checkpoints import Checkpoints
 from fedmix_server.storage.details import Details
 from fedmix_server.storage.header import (

@@ -13,16 +13,16 @@ import numpy as np
 from PIL import Image
 
 from fedmix_common.data.description import MAX_INPUT_VALUES
-from fedmix_common.data.files.contents import (
+from fedmix_common.data.files.notices import notice
+from fedmix_common.data.files.pictures import as_pixels, natural_shape
+from fedmix_common.data.files.raw_dataset import (
     BATCH_VALUES,
     Array,
-    Contents,
     Inputs,
+    RawDataset,
     Request,
     check_records,
 )
-from fedmix_common.data.files.notices import notice
-from fedmix_common.data.files.pictures import as_pixels, natural_shape
 from fedmix_common.data.files.scratch import scratch_file
 from fedmix_common.data.files.spellings import checked_names
 from fedmix_common.data.names import listed
@@ -91,7 +91,7 @@ class Arrays(Inputs):
         return (np.asarray(item, dtype).tobytes() for x in self._parts.values() for item in x)
 
 
-def read_npz(root: Path, files: list[Path], request: Request) -> Contents:
+def read_npz(root: Path, files: list[Path], request: Request) -> RawDataset:
     parts, labels = {}, []
     for file in files:
         try:
@@ -112,7 +112,7 @@ def read_npz(root: Path, files: list[Path], request: Request) -> Contents:
             ) from None
     sizes = [len(x) for x in parts.values()]
     named = checked_names(labels, str(root), request) if request.labelled else None
-    return Contents(Arrays(parts, request.data.layout), named, sizes)
+    return RawDataset(Arrays(parts, request.data.layout), named, sizes)
 
 
 def label_names(y: Array, classes: Array | None, count: int, source: str) -> list[object]:

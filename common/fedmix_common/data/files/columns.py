@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedmix_common.data.description import MAX_CATEGORIES
-from fedmix_common.data.files.contents import Named, Request
-from fedmix_common.data.files.sheet import Sheet, matches
+from fedmix_common.data.files.raw_dataset import Named, Request
+from fedmix_common.data.files.raw_table import RawTable, matches
 from fedmix_common.data.files.spellings import check_spellings
 from fedmix_common.data.names import key_of
 
@@ -61,7 +61,7 @@ def named(columns: Sequence[pa.ChunkedArray], request: Request) -> Named:
     return names.take(pc.index_in(cells, values).to_numpy())
 
 
-def check_names(sheet: Sheet, key: str, request: Request) -> None:
+def check_names(sheet: RawTable, key: str, request: Request) -> None:
     """Refuse cells that would wrongly become a class, category or owner, or wrongly share one."""
     values = sheet.texts(key).drop_null().unique().to_pylist()
     if errors := [value for value in values if _SPREADSHEET_ERROR.fullmatch(value)]:

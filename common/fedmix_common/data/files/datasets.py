@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from fedmix_common.data.files.arrays import label_names
-from fedmix_common.data.files.contents import Array
+from fedmix_common.data.files.raw_dataset import Array
 from fedmix_common.data.files.scratch import scratch_file
 from fedmix_common.errors import InputError, StorageError
 

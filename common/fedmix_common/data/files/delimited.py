@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from fedmix_common import limits
-from fedmix_common.data.files.contents import Array, Contents, Request
 from fedmix_common.data.files.header import SAMPLE_ROWS, Sample, find_header
+from fedmix_common.data.files.raw_dataset import Array, RawDataset, Request
+from fedmix_common.data.files.raw_table import RawTable
 from fedmix_common.data.files.review import read_tables
-from fedmix_common.data.files.sheet import Sheet
 from fedmix_common.data.files.texts import undecodable
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import Data
@@ -26,11 +26,11 @@ _DELIMITERS = "\t;|,"  # a comma is the likeliest to stand inside a cell, so it 
 _BLOCK = 2**20
 
 
-def read_delimited(root: Path, files: list[Path], request: Request) -> Contents:
+def read_delimited(root: Path, files: list[Path], request: Request) -> RawDataset:
     return read_tables(read_sheet, files, request)
 
 
-def read_sheet(file: Path, data: Data) -> Sheet:
+def read_sheet(file: Path, data: Data) -> RawTable:
     pieces = _pieces(file, data)
     lines = list(islice(pieces, SAMPLE_ROWS))
     try:
@@ -48,7 +48,7 @@ def read_sheet(file: Path, data: Data) -> Sheet:
         raise InputError(f"{file} has no rows below its header.")
     columns, rows = _parse(file, body.getvalue(), delimiter, len(header), header_line + 1)
     usual_mark = "," if delimiter == ";" else "."
-    return Sheet.below_header(str(file), header, columns, rows, data, usual_mark=usual_mark)
+    return RawTable.below_header(str(file), header, columns, rows, data, usual_mark=usual_mark)
 
 
 def _pieces(file: Path, data: Data) -> Iterator[str]:

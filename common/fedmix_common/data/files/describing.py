@@ -14,7 +14,7 @@ from fedmix_common.data.description import (
     Scale,
     SiteDescription,
 )
-from fedmix_common.data.files.contents import BATCH_VALUES, Array, Contents
+from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Array, RawDataset
 from fedmix_common.data.names import by_key, key_of, listed
 from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
 from fedmix_common.errors import InputError
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fedmix_common.data.files.tables import Table
 
 
-def outline(contents: Contents, train: Array, floor: int, data: Data) -> SiteDescription:
+def outline(contents: RawDataset, train: Array, floor: int, data: Data) -> SiteDescription:
     """The layout, and the names that at least `floor` records hold. It has no scales yet."""
     inputs, counts = contents.inputs, contents.known_labels.counts()
     if overlong := [name for name in counts if len(name) > MAX_NAME_LENGTH]:

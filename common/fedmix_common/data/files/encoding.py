@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from fedmix_common.data.files.contents import Array, Contents
+from fedmix_common.data.files.raw_dataset import Array, RawDataset
 from fedmix_common.data.files.scratch import scratch_array
 from fedmix_common.data.partitions import grouped
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import WINDOW
 
 
-def encode(contents: Contents, schema: DataSchema, *, keep_missing: bool = False) -> Array:
+def encode(contents: RawDataset, schema: DataSchema, *, keep_missing: bool = False) -> Array:
     """All inputs in stored units. An empty cell becomes its column's mean, or stays NaN."""
     if keep_missing:
         schema = schema.model_copy(update={"mean": (math.nan,)})
@@ -25,7 +25,7 @@ def encode(contents: Contents, schema: DataSchema, *, keep_missing: bool = False
 
 
 def split_rows(
-    contents: Contents, share: float, order: Array, strata: Array
+    contents: RawDataset, share: float, order: Array, strata: Array
 ) -> tuple[Array, Array]:
     """The data's own parts, or else the last `share` of each stratum in `order` for testing."""
     if contents.is_test is not None:

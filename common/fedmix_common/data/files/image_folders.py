@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmix_common.data.files.contents import Contents, Named, Request
 from fedmix_common.data.files.listing import held_out_files, list_tables, part_in, part_of
 from fedmix_common.data.files.pictures import Pictures
 from fedmix_common.data.files.problems import UnsettledError
+from fedmix_common.data.files.raw_dataset import Named, RawDataset, Request
 from fedmix_common.data.files.spellings import check_spellings
 from fedmix_common.data.names import absent, listed
 from fedmix_common.errors import InputError
@@ -20,7 +20,7 @@ _Folders = tuple[str, ...]
 _DATE = re.compile(r"(19|20)\d\d([-_]?\d\d){0,2}")
 
 
-def read_images(root: Path, files: list[Path], request: Request) -> Contents:
+def read_images(root: Path, files: list[Path], request: Request) -> RawDataset:
     def read() -> Iterator[tuple[str, bytes]]:
         return ((str(file), file.read_bytes()) for file in files)
 
@@ -28,7 +28,7 @@ def read_images(root: Path, files: list[Path], request: Request) -> Contents:
     part_folders = _part_folders(paths)
     parts = [part_folders.get(path[0]) if path else None for path in paths]
     held_out = held_out_files(root, files, parts) if root.is_dir() else None
-    contents = Contents(
+    contents = RawDataset(
         Pictures(len(files), read, request.data.bit_depth),
         None,
         [1] * len(files),

@@ -8,25 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmix_common.data.files.contents import Array, Contents, Named, Request
 from fedmix_common.data.files.delimited import read_sheet
 from fedmix_common.data.files.label import label_candidates, question
 from fedmix_common.data.files.notices import notice
-from fedmix_common.data.files.review import table_contents
-from fedmix_common.data.files.sheet import Sheet
+from fedmix_common.data.files.raw_dataset import Array, Named, RawDataset, Request
+from fedmix_common.data.files.raw_table import RawTable
+from fedmix_common.data.files.review import table_dataset
 from fedmix_common.data.files.workbooks import read_worksheet
 from fedmix_common.data.names import absent, key_of, listed
 from fedmix_common.errors import InputError
 
 
 def labelled_by_table(
-    contents: Contents,
+    contents: RawDataset,
     root: Path,
     files: list[Path],
     tables: list[Path],
     folders: Named,
     request: Request,
-) -> Contents | None:
+) -> RawDataset | None:
     """None if no table names the images, or if their top `folders` are known to be the classes."""
     has_folders = len(folders.names) > 1 and "" not in folders.names
     is_known = has_folders and not absent(folders.names, request.classes)
@@ -55,7 +55,7 @@ def labelled_by_table(
             "the classes, set data.class_level=1. If not,",
         )
     # Every image needs a label, so no row may be skipped.
-    rows = table_contents([*sheets.values()], request.changed(unlabelled=None), has_inputs=False)
+    rows = table_dataset([*sheets.values()], request.changed(unlabelled=None), has_inputs=False)
     image_of_row = np.concatenate(images)
     row_of_image = np.full(len(files), -1)
     row_of_image[image_of_row] = np.arange(len(image_of_row))
@@ -81,7 +81,7 @@ def labelled_by_table(
 
 def _sheets(
     tables: list[Path], request: Request, *, may_be_notes: bool
-) -> Iterator[tuple[Path, Sheet]]:
+) -> Iterator[tuple[Path, RawTable]]:
     for table in tables:
         read = read_worksheet if table.suffix.lower() == ".xlsx" else read_sheet
         with suppress(*[InputError] if may_be_notes else []):
@@ -89,7 +89,7 @@ def _sheets(
 
 
 def _named_images(
-    sheet: Sheet, root: Path, folder: Path, files: list[Path]
+    sheet: RawTable, root: Path, folder: Path, files: list[Path]
 ) -> tuple[str, Array] | None:
     """The column that names the most images, and each row's index in `files`, or -1."""
     best, most = None, min(len(sheet), len(files)) / 2
@@ -117,7 +117,7 @@ def _plain(path: str) -> str:
     return unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./")
 
 
-def _repeats(sheet: Sheet, folders: Array) -> bool:
+def _repeats(sheet: RawTable, folders: Array) -> bool:
     """Whether the label column, or any if none is obvious, sorts images as their folders do."""
     for key in label_candidates(sheet, sheet.data, by_name=True) or sheet.cells:
         values = sheet.cells[key].to_pylist()

@@ -6,18 +6,18 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedmix_common.data.files.columns import FEW, named, names_identifier, numeric_share, too_varied
-from fedmix_common.data.files.contents import Named, Request
 from fedmix_common.data.files.header import NUMBER
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import UnsettledError, as_option
-from fedmix_common.data.files.sheet import Sheet
+from fedmix_common.data.files.raw_dataset import Named, Request
+from fedmix_common.data.files.raw_table import RawTable
 from fedmix_common.data.names import by_key, key_of, listed
 from fedmix_common.experiment.data import Data
 
 LABEL_NAMES = ("label", "labels", "class", "target", "outcome", "diagnosis", "y")
 
 
-def label_candidates(sheet: Sheet, data: Data, *, by_name: bool = False) -> list[str]:
+def label_candidates(sheet: RawTable, data: Data, *, by_name: bool = False) -> list[str]:
     """The columns that look like the label. `y` may also be a coordinate, so it has rivals."""
     keys = list(sheet.names)
     if by_their_name := [key for key in keys if key in LABEL_NAMES and key != "y"]:
@@ -33,7 +33,7 @@ def label_candidates(sheet: Sheet, data: Data, *, by_name: bool = False) -> list
     return [keys[-1], "y"] if has_rival else ["y"]
 
 
-def question(sheet: Sheet, candidates: list[str], context: str = "") -> UnsettledError:
+def question(sheet: RawTable, candidates: list[str], context: str = "") -> UnsettledError:
     """Asks for the label, and suggests the likeliest column."""
     keys = list(sheet.names)
     counts = {key: pc.count_distinct(sheet.texts(key)).as_py() for key in keys}
@@ -55,7 +55,7 @@ def question(sheet: Sheet, candidates: list[str], context: str = "") -> Unsettle
     )
 
 
-def skip_unlabelled(sheet: Sheet, key: str, request: Request) -> None:
+def skip_unlabelled(sheet: RawTable, key: str, request: Request) -> None:
     cells = sheet.texts(key, request.classes)
     if not cells.null_count:
         return
@@ -77,7 +77,7 @@ def skip_unlabelled(sheet: Sheet, key: str, request: Request) -> None:
     raise sheet.error(key, lacking, problem, unlabelled="skip")
 
 
-def check_classes(labels: Named, sheets: list[Sheet], key: str, data: Data) -> None:
+def check_classes(labels: Named, sheets: list[RawTable], key: str, data: Data) -> None:
     name, count = sheets[0].names[key], len(labels.names)
     has_fractions = any(re.fullmatch(r"-?\d*[.,]\d+", value) for value in labels.names)
     is_sparse = not data.classes and 3 * count > len(labels.codes)

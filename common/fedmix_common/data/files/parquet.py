@@ -10,19 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedmix_common.data.files.contents import Contents, Request, check_records
 from fedmix_common.data.files.header import check_width
 from fedmix_common.data.files.pictures import Pictures
 from fedmix_common.data.files.problems import UnsettledError
-from fedmix_common.data.files.review import table_contents
-from fedmix_common.data.files.sheet import Sheet
+from fedmix_common.data.files.raw_dataset import RawDataset, Request, check_records
+from fedmix_common.data.files.raw_table import RawTable
+from fedmix_common.data.files.review import table_dataset
 from fedmix_common.data.hugging_face import class_names_in
 from fedmix_common.data.names import absent, listed
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import Data
 
 
-def read_parquet(root: Path, files: list[Path], request: Request) -> Contents:
+def read_parquet(root: Path, files: list[Path], request: Request) -> RawDataset:
     try:
         layout = pq.read_schema(files[0])
         sheets = [_sheet(file, request.data) for file in files]
@@ -34,14 +34,14 @@ def read_parquet(root: Path, files: list[Path], request: Request) -> Contents:
     if len(images) > 1:
         raise InputError(f"{files[0]} has several image columns: {listed(images)}. Keep one.")
     if not images:
-        return table_contents(sheets, request)
-    contents = table_contents(sheets, request, has_inputs=False)
+        return table_dataset(sheets, request)
+    contents = table_dataset(sheets, request, has_inputs=False)
     rows = [set(sheet.rows.tolist()) for sheet in sheets]
     read = partial(_images, dict(zip(files, rows, strict=True)), images[0])
     return replace(contents, inputs=Pictures(len(contents), read, request.data.bit_depth))
 
 
-def _sheet(file: Path, data: Data) -> Sheet:
+def _sheet(file: Path, data: Data) -> RawTable:
     """Every column but the images, as text, so that both kinds of table mean the same."""
     with pq.ParquetFile(file) as parquet:
         layout, count = parquet.schema_arrow, parquet.metadata.num_rows
@@ -63,7 +63,9 @@ def _sheet(file: Path, data: Data) -> Sheet:
             cells = pc.take(class_names[name], pc.if_else(pc.less(cells, 0), None, cells))
         columns.append(pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null(""))
     typed = [f.name for f in fields if pa.types.is_floating(f.type) or pa.types.is_decimal(f.type)]
-    return Sheet(str(file), table.column_names, columns, np.arange(1, count + 1), data, typed=typed)
+    return RawTable(
+        str(file), table.column_names, columns, np.arange(1, count + 1), data, typed=typed
+    )
 
 
 def _is_image(field: pa.Field) -> bool:

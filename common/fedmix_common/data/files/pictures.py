@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from fedmix_common import limits
-from fedmix_common.data.files.contents import Array, Inputs
+from fedmix_common.data.files.raw_dataset import Array, Inputs
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 

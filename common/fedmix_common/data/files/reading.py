@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmix_common.data.files.contents import Contents, Request
 from fedmix_common.data.files.encoding import encode
-from fedmix_common.data.files.sources import DataSource, read_contents
+from fedmix_common.data.files.raw_dataset import RawDataset, Request
+from fedmix_common.data.files.sources import DataSource, read_dataset
 from fedmix_common.data.names import listed
-from fedmix_common.data.records import Records, Share
+from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
@@ -18,9 +18,9 @@ from fedmix_common.experiment.data import READING_KEYS, Data
 from fedmix_common.experiment.loading import flatten, from_keys
 
 
-def read_labelled(source: DataSource | str, experiment: Experiment, schema: DataSchema) -> Share:
+def read_labelled(source: DataSource | str, experiment: Experiment, schema: DataSchema) -> Subset:
     """The records at `source`; only its test part, if it has a train part too."""
-    contents = read_contents(source, _request(experiment.data, schema, labelled=True))
+    contents = read_dataset(source, _request(experiment.data, schema, labelled=True))
     labels = contents.known_labels
     y = labels.among(schema.classes)
     is_public = experiment.data.source not in ("files", "sites")
@@ -34,16 +34,16 @@ def read_labelled(source: DataSource | str, experiment: Experiment, schema: Data
             f"{listed(labels.names[code] for code in unknown)}. It has {listed(schema.classes)}."
         )
     records = Records(torch.from_numpy(encode(contents, schema)), torch.from_numpy(y))
-    return Share(records, torch.from_numpy(rows))
+    return Subset(records, torch.from_numpy(rows))
 
 
 def read_unlabelled(
     source: DataSource | str, data: Data, schema: DataSchema
-) -> tuple[Contents, Share]:
+) -> tuple[RawDataset, Subset]:
     """Every input at `source`, in order. Labels are neither needed nor read."""
-    contents = read_contents(source, _request(data, schema, labelled=False))
+    contents = read_dataset(source, _request(data, schema, labelled=False))
     x = torch.from_numpy(encode(contents, schema))
-    return contents, Share(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
+    return contents, Subset(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
 
 
 def with_reading_keys(data: Data, settings: Mapping[str, Any]) -> Data:

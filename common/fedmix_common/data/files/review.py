@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from fedmix_common.data.description import MAX_NAME_LENGTH
 from fedmix_common.data.files import columns, label
-from fedmix_common.data.files.contents import Contents, Named, Request
 from fedmix_common.data.files.listing import part_in
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import Problems, UnsettledError
-from fedmix_common.data.files.sheet import MISSING_NUMBER, Sheet
+from fedmix_common.data.files.raw_dataset import Named, RawDataset, Request
+from fedmix_common.data.files.raw_table import MISSING_NUMBER, RawTable
 from fedmix_common.data.files.tables import Table
 from fedmix_common.data.names import by_key, key_of, listed
 from fedmix_common.errors import InputError
@@ -25,8 +25,8 @@ _SUMMARY_ROW = r"(?i)^(grand |sub)?(totals?|sum)\b:?$"
 
 
 def read_tables(
-    read: Callable[[Path, Data], Sheet], files: list[Path], request: Request
-) -> Contents:
+    read: Callable[[Path, Data], RawTable], files: list[Path], request: Request
+) -> RawDataset:
     try:
         sheets = [read(file, request.data) for file in files]
     except UnsettledError as error:
@@ -38,10 +38,12 @@ def read_tables(
                 read_tables(read, files, request.changed(**error.settings))
         problems.refuse()
         raise
-    return table_contents(sheets, request)
+    return table_dataset(sheets, request)
 
 
-def table_contents(sheets: list[Sheet], request: Request, *, has_inputs: bool = True) -> Contents:
+def table_dataset(
+    sheets: list[RawTable], request: Request, *, has_inputs: bool = True
+) -> RawDataset:
     """Without `has_inputs`, the sheets only label other inputs, such as images."""
     data, problems = request.data, Problems(request.data)
     sheets = _alike(sheets, request, problems)
@@ -53,7 +55,7 @@ def table_contents(sheets: list[Sheet], request: Request, *, has_inputs: bool = 
         problems.refuse()
         schema = request.schema
         not_inputs = {key_of(schema.label)} if schema and schema.columns else {*label.LABEL_NAMES}
-        return Contents(Table(sheets, not_inputs, request), None, [*map(len, sheets)])
+        return RawDataset(Table(sheets, not_inputs, request), None, [*map(len, sheets)])
 
     if has_inputs and len(first.names) == 1:
         raise InputError(
@@ -71,10 +73,10 @@ def table_contents(sheets: list[Sheet], request: Request, *, has_inputs: bool = 
     if has_inputs and request.schema is None:
         _review_inputs(table, problems)
     problems.refuse()
-    return Contents(table, labels, [*map(len, sheets)], owners, first.names[key])
+    return RawDataset(table, labels, [*map(len, sheets)], owners, first.names[key])
 
 
-def _alike(sheets: list[Sheet], request: Request, problems: Problems) -> list[Sheet]:
+def _alike(sheets: list[RawTable], request: Request, problems: Problems) -> list[RawTable]:
     """The sheets, or the likeliest one if their columns differ."""
     main = max(sheets, key=lambda s: (part_in(Path(s.source).name) == "train", len(s.names)))
     odd = [sheet for sheet in sheets if sheet.names.keys() != main.names.keys()]
@@ -93,7 +95,7 @@ def _alike(sheets: list[Sheet], request: Request, problems: Problems) -> list[Sh
     return [main] if odd else sheets
 
 
-def _column(sheet: Sheet, name: str, setting: str) -> str:
+def _column(sheet: RawTable, name: str, setting: str) -> str:
     if key_of(name) not in sheet.names:
         raise InputError(
             f"{sheet.source} has no column {name!r} for {setting}. "
@@ -102,7 +104,7 @@ def _column(sheet: Sheet, name: str, setting: str) -> str:
     return key_of(name)
 
 
-def _label_key(sheet: Sheet, request: Request, problems: Problems) -> str:
+def _label_key(sheet: RawTable, request: Request, problems: Problems) -> str:
     """If it is not obvious, the suggested one, so that the other columns can be reviewed."""
     if request.data.label:
         return _column(sheet, request.data.label, "data.label")
@@ -117,7 +119,7 @@ def _label_key(sheet: Sheet, request: Request, problems: Problems) -> str:
     return key_of(question.settings.get("label", ""))
 
 
-def _labels(sheets: list[Sheet], key: str, request: Request, problems: Problems) -> Named:
+def _labels(sheets: list[RawTable], key: str, request: Request, problems: Problems) -> Named:
     for sheet in sheets:
         with problems.noted():
             label.skip_unlabelled(sheet, key, request)
@@ -131,7 +133,7 @@ def _labels(sheets: list[Sheet], key: str, request: Request, problems: Problems)
     return labels
 
 
-def _owners(sheets: list[Sheet], key: str, request: Request) -> Named:
+def _owners(sheets: list[RawTable], key: str, request: Request) -> Named:
     cells = [sheet.texts(key, ["NA"]) for sheet in sheets]  # a region, as often as not
     for sheet, column in zip(sheets, cells, strict=True):
         if column.null_count:
@@ -192,7 +194,9 @@ def _identifies(table: Table, key: str, kind: str) -> bool:
     return len(table) > columns.FEW and bool((steps == 1).all())
 
 
-def _refuse_long_names(sheet: Sheet, key: str, values: tuple[str, ...], **settings: object) -> None:
+def _refuse_long_names(
+    sheet: RawTable, key: str, values: tuple[str, ...], **settings: object
+) -> None:
     name = sheet.names[key]
     if len(longest := max([name, *values], key=len)) > MAX_NAME_LENGTH:
         what = "name" if longest == name else "value"
@@ -203,7 +207,7 @@ def _refuse_long_names(sheet: Sheet, key: str, values: tuple[str, ...], **settin
         )
 
 
-def _refuse_second_header(sheet: Sheet, numeric: list[str]) -> None:
+def _refuse_second_header(sheet: RawTable, numeric: list[str]) -> None:
     """Such as a row of units. No setting should hide it, since it is no record."""
     tops = [sheet.cells[key][:2].to_pylist() for key in numeric[:20]]
     words = [top for top in tops if len(top) == 2 and top[0].lower() not in MISSING_NUMBER]
@@ -214,7 +218,7 @@ def _refuse_second_header(sheet: Sheet, numeric: list[str]) -> None:
         )
 
 
-def _refuse_summary_row(sheet: Sheet) -> None:
+def _refuse_summary_row(sheet: RawTable) -> None:
     for key, cells in sheet.cells.items():
         if re.match(_SUMMARY_ROW, last := cells[-1].as_py()):
             same = pc.equal(cells, last).to_numpy()

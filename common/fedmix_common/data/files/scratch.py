@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fedmix_common.data.files.contents import Array
+from fedmix_common.data.files.raw_dataset import Array
 from fedmix_common.errors import StorageError
 from fedmix_common.storage import cache_dir
 

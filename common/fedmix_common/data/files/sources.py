@@ -14,11 +14,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch.utils.data import Dataset
 
-from fedmix_common.data.files.contents import Contents, Request
 from fedmix_common.data.files.datasets import save_dataset
 from fedmix_common.data.files.listing import held_out_files, list_files, parts_of_files
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.pictures import SUFFIXES
+from fedmix_common.data.files.raw_dataset import RawDataset, Request
 from fedmix_common.data.files.scratch import scratch_file
 from fedmix_common.data.files.texts import read_lines
 from fedmix_common.errors import InputError
@@ -43,7 +43,7 @@ _KINDS = [
 _FORMATS = "a folder of images, .csv, .tsv, .xlsx, .parquet, .npz or LEAF .json"
 
 
-def read_contents(source: DataSource | str, request: Request) -> Contents:
+def read_dataset(source: DataSource | str, request: Request) -> RawDataset:
     if not isinstance(source, Path | str):
         return _read_dataset(source, request)
     path = Path(source).expanduser()
@@ -54,7 +54,7 @@ def read_contents(source: DataSource | str, request: Request) -> Contents:
         module, _, function = reader.partition(".")
         read = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         with within_memory(path):
-            contents: Contents = read(path, files, request)
+            contents: RawDataset = read(path, files, request)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or path}: {error.strerror or error}."
@@ -112,11 +112,11 @@ def _kind_of(file: Path) -> int | None:
     return next((kind for kind, (_, ends) in enumerate(_KINDS) if name.endswith(ends)), None)
 
 
-def _read_dataset(dataset: Dataset[Any], request: Request) -> Contents:
+def _read_dataset(dataset: Dataset[Any], request: Request) -> RawDataset:
     scratch_file().close()  # makes the cache folder, or says why it cannot
     folder = Path(tempfile.mkdtemp(prefix="dataset-", dir=cache_dir()))
     try:
-        contents = read_contents(save_dataset(dataset, folder), request.changed(label=None))
+        contents = read_dataset(save_dataset(dataset, folder), request.changed(label=None))
     except BaseException:
         shutil.rmtree(folder)
         raise

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fedmix_common.data.files.contents import Named, Request
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import UnsettledError
+from fedmix_common.data.files.raw_dataset import Named, Request
 from fedmix_common.data.names import equal_numbers, listed, tidy
 
 

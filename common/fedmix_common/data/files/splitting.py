@@ -8,13 +8,13 @@ import numpy as np
 
 from fedmix_common.data.agreement import agree
 from fedmix_common.data.cache import files_key, open_array, open_tensor
-from fedmix_common.data.files.contents import BATCH_VALUES, Request
 from fedmix_common.data.files.describing import measure, outline, own_schema, with_scales
 from fedmix_common.data.files.encoding import encode, split_rows
 from fedmix_common.data.files.listing import list_files
 from fedmix_common.data.files.notices import cached_with_notices
+from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Request
 from fedmix_common.data.files.scratch import require_space
-from fedmix_common.data.files.sources import read_contents, within_memory
+from fedmix_common.data.files.sources import read_dataset, within_memory
 from fedmix_common.data.records import Records
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
@@ -54,7 +54,7 @@ def read_for_benchmark(experiment: Experiment, path: Path) -> SplitFiles:
 
 def _build(experiment: Experiment, path: Path, folder: Path) -> None:
     data = experiment.data
-    contents = read_contents(path, Request.of(data))
+    contents = read_dataset(path, Request.of(data))
     labels, owners = contents.known_labels, contents.owners
     if len(labels.names) < 2 and not data.classes:
         column = contents.label_column

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedmix_common.data.files.columns import check_names, named, numeric_share
-from fedmix_common.data.files.contents import BATCH_VALUES, Array, Inputs, Named, Request
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import Problems
-from fedmix_common.data.files.sheet import MISSING, Sheet
+from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Array, Inputs, Named, Request
+from fedmix_common.data.files.raw_table import MISSING, RawTable
 from fedmix_common.data.names import by_key, key_of, listed
 from fedmix_common.data.schema import Column, DataSchema
 from fedmix_common.errors import InputError
@@ -22,7 +22,7 @@ class Table(Inputs):
     kind = "array"
     shape = ()
 
-    def __init__(self, sheets: list[Sheet], not_inputs: set[str], request: Request) -> None:
+    def __init__(self, sheets: list[RawTable], not_inputs: set[str], request: Request) -> None:
         self.sheets, self.request = sheets, request
         self.source = sheets[0].source
         self.names = {key: name for key, name in sheets[0].names.items() if key not in not_inputs}

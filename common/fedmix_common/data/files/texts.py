@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmix_common.data.files.arrays import Arrays, label_names
-from fedmix_common.data.files.contents import Array, Contents, Inputs, Named, Request
+from fedmix_common.data.files.raw_dataset import Array, Inputs, Named, RawDataset, Request
 from fedmix_common.data.files.spellings import checked_names
 from fedmix_common.data.leaf import read_leaf
 from fedmix_common.data.schema import DataSchema
@@ -44,7 +44,7 @@ class Windows(Inputs):
         return (window.tobytes() for window in self._tokens)
 
 
-def read_leaf_json(root: Path, files: list[Path], request: Request) -> Contents:
+def read_leaf_json(root: Path, files: list[Path], request: Request) -> RawDataset:
     leaf = read_leaf(root)
     inputs: Inputs
     if leaf.kind == "text":
@@ -56,10 +56,10 @@ def read_leaf_json(root: Path, files: list[Path], request: Request) -> Contents:
         )
     users, codes = np.unique(leaf.owners, return_inverse=True)
     is_test = leaf.is_test if leaf.is_test.any() else None
-    return Contents(inputs, labels, None, Named(tuple(users), codes), is_test=is_test)
+    return RawDataset(inputs, labels, None, Named(tuple(users), codes), is_test=is_test)
 
 
-def read_lines(file: Path, data: Data) -> Contents:
+def read_lines(file: Path, data: Data) -> RawDataset:
     """Texts to continue, one a line."""
     try:
         lines = file.read_text(data.encoding or "utf-8").removeprefix("\ufeff").splitlines()
@@ -67,7 +67,7 @@ def read_lines(file: Path, data: Data) -> Contents:
         raise undecodable(file, data) from None
     if not lines:
         raise InputError(f"{file} is empty.")
-    return Contents(Windows.ending(lines), None, None)
+    return RawDataset(Windows.ending(lines), None, None)
 
 
 def undecodable(file: Path, data: Data) -> InputError:

@@ -17,21 +17,21 @@ from python_calamine import (
 )
 
 from fedmix_common import limits
-from fedmix_common.data.files.contents import Contents, Request
 from fedmix_common.data.files.header import SAMPLE_ROWS, find_header
 from fedmix_common.data.files.problems import UnsettledError
+from fedmix_common.data.files.raw_dataset import RawDataset, Request
+from fedmix_common.data.files.raw_table import RawTable
 from fedmix_common.data.files.review import read_tables
-from fedmix_common.data.files.sheet import Sheet
 from fedmix_common.data.names import listed, positions
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import Data
 
 
-def read_workbooks(root: Path, files: list[Path], request: Request) -> Contents:
+def read_workbooks(root: Path, files: list[Path], request: Request) -> RawDataset:
     return read_tables(read_worksheet, files, request)
 
 
-def read_worksheet(file: Path, data: Data) -> Sheet:
+def read_worksheet(file: Path, data: Data) -> RawTable:
     try:
         _check_size(file)
         with CalamineWorkbook.from_path(file) as book:
@@ -69,7 +69,7 @@ def read_worksheet(file: Path, data: Data) -> Sheet:
         if any(isinstance(cell := row[index], float) and cell % 1 for row in values[start:])
     ]
     numbers = top + 1 + np.arange(start, len(cells))
-    return Sheet.below_header(source, header, columns, numbers, data, typed=typed)
+    return RawTable.below_header(source, header, columns, numbers, data, typed=typed)
 
 
 def _chosen(file: Path, book: CalamineWorkbook, data: Data) -> CalamineSheet:

@@ -11,7 +11,7 @@ import torch
 
 from fedmix_common.data.cache import cached_arrays, open_array, open_tensor
 from fedmix_common.data.corpus import Corpus, Owners
-from fedmix_common.data.records import Records, Share
+from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 
 TRAIN, TEST, UNUSED = 0, 1, 2
@@ -46,7 +46,7 @@ def open_corpus(folder: Path, schema: DataSchema, x: torch.Tensor) -> Corpus:
     about = json.loads((folder / "about.json").read_text())
     records = Records(x, open_tensor(folder / "y.npy"))
     side = open_array(folder / "side.npy")
-    test = Share(records, torch.from_numpy(np.flatnonzero(side == TEST)))
+    test = Subset(records, torch.from_numpy(np.flatnonzero(side == TEST)))
     return Corpus(
         schema,
         records,

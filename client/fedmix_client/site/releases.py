@@ -1,0 +1,267 @@
+"""Makes a site's one release, or finds the one that it made before."""
+
+import hashlib
+import hmac
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmix_client.means.averaging import draw_groups
+from fedmix_client.means.privacy import private_means, private_names
+from fedmix_client.site import ledger
+from fedmix_client.site.consent import is_mended, stands
+from fedmix_client.site.ledger import Entry, Match
+from fedmix_client.site.policy import SitePolicy
+from fedmix_client.site.release import Release, check_size, exact_means
+from fedmix_client.site.secret import site_secret
+from fedmix_client.site.terms import (
+    LARGEST_HOLDOUT,
+    Terms,
+    budget_for,
+    check_grouping,
+    grouping_for,
+)
+from fedmix_common.data.agreement import declared_names
+from fedmix_common.data.description import MAX_DESCRIPTION_BYTES, SiteDescription
+from fedmix_common.data.files import describing
+from fedmix_common.data.files.encoding import encode, split_rows
+from fedmix_common.data.files.raw_dataset import Array, RawDataset
+from fedmix_common.data.names import key_of
+from fedmix_common.data.records import Means, Records, Subset
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError, RefusedError
+from fedmix_common.experiment import Experiment
+from fedmix_common.wire import fedmix_pb2 as pb
+
+if TYPE_CHECKING:
+    from fedmix_common.data.files.tables import Table
+
+
+_NAMES_EPSILON, _NAMES_DELTA = 0.25, 0.5  # shares of the budget, where classes are not declared
+
+
+class Releases:
+    entry: Entry
+    rows: tuple[Array, Array]  # for training and for testing
+
+    def __init__(
+        self,
+        dataset: RawDataset,
+        path: str | None,
+        policy: SitePolicy,
+        experiment: Experiment,
+        *,
+        dry: bool,
+    ) -> None:
+        self._dataset, self._experiment, self._dry = dataset, experiment, dry
+        self._secret, self._process = site_secret(), policy.consent_id
+        self._decoded: dict[tuple[tuple[int, ...], bool], Array] = {}
+        keyed = (
+            hashlib.blake2s(record, key=self._secret, digest_size=8).digest()
+            for record in dataset.inputs.hashes.tolist()
+        )
+        self._order = np.argsort(np.frombuffer(b"".join(keyed), "<u8"))
+        self._marks = _marks(dataset)
+        terms = self._wanted_terms(policy)
+        with ledger.locked():
+            earlier = ledger.matches(self._marks, path)
+            if earlier and is_mended(earlier[-1], dataset, terms, path, policy):
+                # Statistics of two splits of the same records could be subtracted.
+                terms = terms.model_copy(update={"holdout": earlier[-1].entry.terms.holdout})
+                self._begin(terms, earlier, path, earlier[-1].entry.consent_id)
+            elif earlier and stands(earlier, dataset, terms, policy, experiment):
+                self._keep(earlier[-1].entry)
+            else:
+                self._begin(terms, earlier, path, policy.consent_id)
+        self._first_entry = earlier[0].entry if earlier else self.entry
+
+    def join(self) -> None:
+        """From here on a run rests on the entry, so other files need the owner's consent."""
+        with ledger.locked():
+            self.entry, means = ledger.reread(self.entry)
+            if self.entry.has_joined or self._dry:
+                return
+            if ledger.matches(self._marks, self.entry.path)[-1].entry.name != self.entry.name:
+                raise RefusedError("Another process has since described these records otherwise.")
+            self._save(self.entry.model_copy(update={"has_joined": True}), means)
+
+    def marks(self, salt: str) -> pb.Marks:
+        """Hashes by which a coordinator knows these records, and this holdout, again."""
+
+        def mark(key: bytes, content: bytes) -> str:
+            return hmac.digest(key, content, "sha256")[:8].hex()
+
+        entries = {self._first_entry.name, self.entry.name}
+        records = [mark(self._secret, f"mark/{name}".encode()) for name in sorted(entries)]
+        # This one is the same on any machine, so it could confirm a guess at the whole file.
+        if not self.entry.terms.budget and len(self._dataset) >= self.entry.terms.floor:
+            records.append(mark(salt.encode(), np.sort(self._marks.labelled).tobytes()))
+        holdout = mark(self._secret, b"holdout/" + np.sort(self._held_out).tobytes())
+        return pb.Marks(records=records, holdout=holdout, is_first_run=not self.entry.has_joined)
+
+    def random(self, *purpose: object) -> np.random.Generator:
+        """Draws that only the site can know, and that are the same each time it asks."""
+        message = repr((self._dataset.digest, *purpose)).encode()
+        return np.random.default_rng(int.from_bytes(hmac.digest(self._secret, message, "sha256")))
+
+    def stored(self, schema: DataSchema, *, keep_missing: bool = False) -> Array:
+        if schema.columns:
+            return encode(self._dataset, schema, keep_missing=keep_missing)
+        if (form := (schema.input_shape, schema.deep)) not in self._decoded:
+            self._decoded = {form: encode(self._dataset, schema)}
+        return self._decoded[form]
+
+    def release(self) -> Release:
+        with ledger.locked():
+            self.entry, means = ledger.reread(self.entry)
+            if means is not None and self.entry.layout:
+                return Release(self.entry.layout, means)
+            entry = self._with_grouping()
+            release = self._new_release(entry)
+            self._save(entry.model_copy(update={"layout": release.layout}), release.means)
+            return release
+
+    def fixed_groups(self) -> list[Tensor]:
+        """Positions among the training rows."""
+        with ledger.locked():
+            self.entry, _ = ledger.reread(self.entry)
+            if self.entry.grouping is None:
+                self._save(self._with_grouping())
+        return self._groups(self.entry)
+
+    def _wanted_terms(self, policy: SitePolicy) -> Terms:
+        dataset, data = self._dataset, self._experiment.data
+        is_table = not dataset.inputs.shape
+        return Terms(
+            floor=policy.min_group,
+            holdout=min(data.holdout, LARGEST_HOLDOUT),
+            budget=budget_for(policy, self._experiment),
+            layout=data.layout or "images",
+            label=dataset.label_column and key_of(dataset.label_column),
+            columns=describing.input_columns(cast("Table", dataset.inputs), data)
+            if is_table
+            else {},
+        )
+
+    def _begin(self, terms: Terms, earlier: list[Match], path: str | None, consent_id: str) -> None:
+        self.rows = self._split(terms)
+        self._held_out = self._marks.records[self.rows[1]]
+        generation = earlier[-1].entry.generation + 1 if earlier else 0
+        self._save(self._new_entry(terms, generation, path, consent_id))
+
+    def _keep(self, entry: Entry) -> None:
+        self.entry, dataset = entry, self._dataset
+        self.rows = self._split(entry.terms)
+        self._held_out = self._marks.records[self.rows[1]]
+        is_drawn = dataset.is_test is None and dataset.inputs.kind != "text"
+        if is_drawn and entry.digest != dataset.digest:
+            # A new split would move records that were trained on to the other side.
+            ranked = self._marks.records[self._order]
+            self._held_out = ledger.held_out(entry, ranked)
+            is_held = np.isin(ranked, self._held_out)
+            self.rows = self._order[~is_held], self._order[is_held]
+
+    def _split(self, terms: Terms) -> tuple[Array, Array]:
+        # Not by class: under a budget, the split must not depend on what the records hold.
+        everyone = np.zeros_like(self._order)
+        train, test = split_rows(self._dataset, terms.holdout, self._order, everyone)
+        if len(test) < terms.floor and self._dataset.is_test is None:
+            return self._order, test[:0]
+        return train, test
+
+    def _new_entry(self, terms: Terms, generation: int, path: str | None, consent_id: str) -> Entry:
+        data, train = self._experiment.data, self.rows[0]
+        site = describing.outline(self._dataset, train, terms.floor, data)
+        if terms.budget:
+            site = self._within_budget(site, terms, generation)
+        elif site.kind != "text":
+            x = self.stored(describing.own_schema(site, data), keep_missing=True)
+            scales = describing.measure(x, train, terms.floor)
+            site = describing.with_scales(site, [describing.rounded(scale) for scale in scales])
+        if len(site.model_dump_json().encode()) > MAX_DESCRIPTION_BYTES:
+            raise InputError("The data has too many columns, classes or categories to describe.")
+        return Entry(
+            name=f"{self._dataset.digest[:24]}-{generation}",
+            generation=generation,
+            consent_id=consent_id,
+            path=path,
+            digest=self._dataset.digest,
+            terms=terms,
+            description=site,
+            has_joined=False,
+            described_by=self._process,
+            spent_on_names=bool(terms.budget and not data.classes),
+        )
+
+    def _within_budget(
+        self, site: SiteDescription, terms: Terms, generation: int
+    ) -> SiteDescription:
+        """No scales and no categories. The classes are the declared ones, or picked with noise."""
+        data, budget = self._experiment.data, terms.budget
+        assert budget
+        describing.own_schema(site, data, declared=True).limits()
+        if data.classes:
+            classes = declared_names(data.classes, "data.classes", data.spellings)
+        else:
+            counts = self._dataset.known_labels.counts()
+            epsilon, delta = budget.epsilon * _NAMES_EPSILON, budget.delta * _NAMES_DELTA
+            rng = self.random("names", generation, terms)
+            classes = tuple(private_names(counts, terms.floor, epsilon, delta, rng))
+        columns = tuple(column.model_copy(update={"categories": ()}) for column in site.columns)
+        return site.model_copy(update={"classes": classes, "columns": columns})
+
+    def _with_grouping(self) -> Entry:
+        if self.entry.grouping:
+            return self.entry
+        check_grouping(self._experiment, self.entry.terms.budget)
+        grouping = grouping_for(self._experiment, self.entry.terms.floor)
+        return self.entry.model_copy(update={"grouping": grouping})
+
+    def _groups(self, entry: Entry) -> list[Tensor]:
+        assert entry.grouping
+        labels = self._dataset.known_labels.among(entry.description.classes)[self.rows[0]]
+        rng = self.random("groups", entry.generation)
+        size, by = entry.grouping.size, entry.grouping.by
+        return draw_groups(torch.from_numpy(labels), size, by, rng, entry.terms.floor)
+
+    def _new_release(self, entry: Entry) -> Release:
+        budget, groups = entry.terms.budget, self._groups(entry)
+        layout = describing.own_schema(
+            entry.description, self._experiment.data, declared=bool(budget)
+        )
+        check_size(len(groups), layout)
+        # Records of classes that the site keeps to itself get an extra class, which is not sent.
+        named = len(layout.classes)
+        y = self._dataset.known_labels.among(layout.classes) % (named + 1)
+        x = self.stored(layout, keep_missing=True)
+        subset = Subset(
+            Records(torch.from_numpy(x), torch.from_numpy(y)), torch.from_numpy(self.rows[0])
+        )
+        wider = layout.model_copy(update={"classes": (*layout.classes, "")})
+        if layout.kind == "text":
+            wider = layout
+        if budget:
+            epsilon = budget.epsilon * (1 - _NAMES_EPSILON * entry.spent_on_names)
+            delta = budget.delta * (1 - _NAMES_DELTA * entry.spent_on_names)
+            rng = self.random("noise", entry.generation, entry.terms, entry.grouping, layout)
+            means = private_means(subset, groups, wider, epsilon, delta, rng)
+            return Release(layout, Means(means.x, means.y[:, :named]))
+        means = exact_means(subset, groups, wider, entry.terms.floor)
+        total = means.y[:, :named].sum(1, keepdim=True)
+        kept = total[:, 0] > 0
+        return Release(layout, Means(means.x[kept], (means.y[:, :named] / total)[kept]))
+
+    def _save(self, entry: Entry, means: Means | None = None) -> None:
+        if not self._dry:
+            ledger.write(entry, self._marks, self._held_out, means)
+        self.entry = entry
+
+
+def _marks(dataset: RawDataset) -> ledger.Marks:
+    records, labels = dataset.inputs.hashes.view("<i8")[::2], dataset.known_labels
+    names = (
+        hashlib.blake2s(key_of(name).encode(), digest_size=8).digest() for name in labels.names
+    )
+    return ledger.Marks(records, records ^ np.frombuffer(b"".join(names), "<i8")[labels.codes])

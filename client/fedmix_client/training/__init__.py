@@ -1,1 +1,0 @@
-"""What a client computes: means, losses and local training."""

@@ -1,5 +1,0 @@
-"""A training step that is recorded once, checked, and then repeated without the model's Python."""
-
-from fedmix_client.training.replay.replayer import Replayer, Verdicts
-
-__all__ = ["Replayer", "Verdicts"]

@@ -1,0 +1,1 @@
+"""Methods: what a client computes, and how the coordinator combines it."""

@@ -1,0 +1,1 @@
+"""The way from trained weights to the next model."""

@@ -1,1 +1,0 @@
-"""From checked updates and means to the next model and the pool."""

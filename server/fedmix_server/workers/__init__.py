@@ -1,0 +1,1 @@
+"""The connected workers, and the tasks that they are given."""

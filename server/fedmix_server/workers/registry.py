@@ -1,0 +1,73 @@
+"""Which workers are present, and what each is doing."""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["means", "train", "evaluate"]
+
+_LEAST_PATIENCE = 10.0
+_BLIND_PATIENCE = 600.0  # before any task of the kind has finished
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    number: int
+    kind: Kind
+    round: int
+    worker: str
+    clients: tuple[str, ...]
+    records: int
+    started: float
+
+
+class WorkerRegistry:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.preparing: set[str] = set()
+        self.ready: dict[str, int] = {}  # a site's records, or 0 for a benchmark worker
+        self.idle: dict[str, None] = {}  # longest idle first, so that every worker gets a turn
+        self.running: dict[str, Attempt] = {}
+        self._numbers = itertools.count(1)
+        self._paces: dict[Kind, deque[float]] = defaultdict(lambda: deque(maxlen=32))
+
+    def join(self, worker: str) -> None:
+        self.leave(worker)
+        self.preparing.add(worker)
+
+    def mark_ready(self, worker: str, records: int = 0) -> None:
+        self.preparing.remove(worker)
+        self.ready[worker] = records
+        self.idle[worker] = None
+
+    def leave(self, worker: str) -> None:
+        self.preparing.discard(worker)
+        for table in (self.ready, self.idle, self.running):
+            table.pop(worker, None)
+
+    def start(
+        self, kind: Kind, round_number: int, worker: str, clients: tuple[str, ...], records: int
+    ) -> Attempt:
+        del self.idle[worker]
+        number = next(self._numbers)
+        attempt = Attempt(number, kind, round_number, worker, clients, records, self.clock())
+        self.running[worker] = attempt
+        return attempt
+
+    def release(self, attempt: Attempt, *, finished: bool = False) -> None:
+        """Free the attempt's worker, unless it has left since."""
+        if finished:
+            self._paces[attempt.kind].append((self.clock() - attempt.started) / attempt.records)
+        if self.running.get(attempt.worker) is attempt:
+            del self.running[attempt.worker]
+            self.idle[attempt.worker] = None
+
+    def is_overdue(self, attempt: Attempt) -> bool:
+        """Whether it has taken three times as long as the slowest recent task would have."""
+        waited = self.clock() - attempt.started
+        if waited <= _LEAST_PATIENCE:
+            return False
+        paces = self._paces[attempt.kind]
+        return waited > (3 * max(paces) * attempt.records if paces else _BLIND_PATIENCE)
