@@ -16,12 +16,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from fedmix_client.engines.trainer import Trainer
 from PIL import Image
 
 import fedmix
 from fedmix.report import write_report
 from fedmix_client.engines.replica import Job
-from fedmix_client.engines.trainer import Trainer
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.partitions import deal
 from fedmix_common.data.records import Records, Subset

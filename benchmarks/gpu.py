@@ -22,10 +22,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from fedmix_client.engines.trainer import Trainer
 from torch import Tensor
 
 from fedmix_client.engines.replica import Job, Trained
-from fedmix_client.engines.trainer import Trainer
 from fedmix_common.determinism import repeatable
 from fedmix_common.devices import open_device
 from fedmix_common.errors import InputError

@@ -7,12 +7,12 @@ from math import prod
 from typing import Any
 
 import torch
+from fedmix_client.engines.trainer import Trainer
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedmix_client.engines.replica import Job, Trained
-from fedmix_client.engines.trainer import Trainer
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment

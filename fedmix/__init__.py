@@ -7,17 +7,18 @@ if TYPE_CHECKING:
     from fedmix.hosting import serve
     from fedmix.inference import evaluate, load_model, predict
     from fedmix.joining import join
+    from fedmix.own_loop import fedmix_loss, make_means
     from fedmix.planning import RunResult
     from fedmix.running import run
-    from fedmix_client.means.averaging import make_means
     from fedmix_client.site.policy import SitePolicy
     from fedmix_common.errors import FedmixError
     from fedmix_common.experiment import Experiment, load_experiment
-    from fedmix_common.methods.losses import fedmix_loss
+    from fedmix_common.methods.base import Method, replayable
 
 __all__ = [
     "Experiment",
     "FedmixError",
+    "Method",
     "RunResult",
     "SitePolicy",
     "evaluate",
@@ -27,6 +28,7 @@ __all__ = [
     "load_model",
     "make_means",
     "predict",
+    "replayable",
     "run",
     "serve",
 ]
@@ -35,15 +37,17 @@ __all__ = [
 _HOMES = {
     "Experiment": "fedmix_common.experiment",
     "FedmixError": "fedmix_common.errors",
+    "Method": "fedmix_common.methods.base",
     "RunResult": "fedmix.planning",
     "SitePolicy": "fedmix_client.site.policy",
     "evaluate": "fedmix.inference",
-    "fedmix_loss": "fedmix_common.methods.losses",
+    "fedmix_loss": "fedmix.own_loop",
     "join": "fedmix.joining",
     "load_experiment": "fedmix_common.experiment",
     "load_model": "fedmix.inference",
-    "make_means": "fedmix_client.means.averaging",
+    "make_means": "fedmix.own_loop",
     "predict": "fedmix.inference",
+    "replayable": "fedmix_common.methods.base",
     "run": "fedmix.running",
     "serve": "fedmix.hosting",
 }

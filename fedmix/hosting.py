@@ -87,4 +87,6 @@ def _how_to_join(experiment: Experiment, secrets: Secrets) -> str:
     if experiment.model.is_custom:
         name = experiment.model.name
         words += ["--model", "FILE.py:make" if name == "custom" else name]
+    if experiment.method.is_custom:
+        words += ["--method", experiment.method.name]
     return f"Copy the invite to each machine, and run:\n  {shlex.join(words)}"

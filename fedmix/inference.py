@@ -12,13 +12,17 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor, nn
 
+from fedmix_client.site.state_store import StateStore
 from fedmix_common import evaluation
 from fedmix_common.data.files import DataSource, read_labelled, read_unlabelled
 from fedmix_common.data.files.reading import with_reading_keys
+from fedmix_common.data.names import listed
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.models import ModelFactory, build_model, resolve_factory
+from fedmix_common.tasks import Score, task_of
+from fedmix_common.tensors.codec import split_groups, unpack
 from fedmix_server.storage.run_folder import RunFolder
 
 _Settings = Mapping[str, Any] | None
@@ -32,14 +36,17 @@ class Prediction:
     confidence: float
 
 
-def load_model(run_dir: Path | str, model: str | ModelFactory | None = None) -> nn.Module:
+def load_model(
+    run_dir: Path | str, model: str | ModelFactory | None = None, *, client: str | None = None
+) -> nn.Module:
     """The run's model, in eval mode. It takes inputs in stored units and scales them itself.
 
     Its `read_inputs(path or Dataset)` makes such inputs, and `class_names` names its outputs.
     A custom `model` is named here, never by the folder, which may be a stranger's.
+    Where the method keeps a part of the model at each client, `client` says whose to use.
     """
     folder = RunFolder(run_dir)
-    module, schema = _trained(folder, model)
+    module, schema = _trained(folder, model, client)
     module.register_forward_pre_hook(partial(_standardise, schema))
     read_inputs = partial(_read_inputs, folder.experiment(), schema)
     vars(module).update(class_names=schema.classes, read_inputs=read_inputs)
@@ -52,14 +59,15 @@ def evaluate(
     model: str | ModelFactory | None = None,
     *,
     settings: _Settings = None,
-) -> evaluation.Score:
+    client: str | None = None,
+) -> Score:
     """The score on labelled records; on the test part only, if there is a train part too.
 
     `settings` say how the files were saved, where that differs from the run's own.
     """
     folder = RunFolder(run_dir)
     experiment = _for_reading(folder.experiment(), settings)
-    module, schema = _trained(folder, model)
+    module, schema = _trained(folder, model, client)
     return evaluation.evaluate(module, schema, read_labelled(data, experiment, schema))
 
 
@@ -69,15 +77,16 @@ def predict(
     model: str | ModelFactory | None = None,
     *,
     settings: _Settings = None,
+    client: str | None = None,
 ) -> list[Prediction]:
     """One prediction for each input, in order. Labels in the data are not read."""
     folder = RunFolder(run_dir)
     experiment = _for_reading(folder.experiment(), settings)
-    module, schema = _trained(folder, model)
+    module, schema = _trained(folder, model, client)
     contents, subset = read_unlabelled(data, experiment.data, schema)
-    best = [logits.softmax(1).max(1) for logits in evaluation.logits_of(module, schema, subset)]
-    indices = torch.cat([batch.indices for batch in best]).tolist()
-    confidences = torch.cat([batch.values for batch in best]).tolist()
+    outputs = evaluation.logits_of(module, schema, subset)
+    best = zip(*map(task_of(schema).predict, outputs), strict=True)
+    indices, confidences = (torch.cat(batches).tolist() for batches in best)
     names = contents.files if len(contents.files) == len(subset) else range(1, len(subset) + 1)
     return [
         Prediction(str(name), schema.classes[index], confidence)
@@ -99,17 +108,33 @@ def as_cell(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _trained(folder: RunFolder, model: str | ModelFactory | None) -> tuple[nn.Module, DataSchema]:
+def _trained(
+    folder: RunFolder, model: str | ModelFactory | None, client: str | None
+) -> tuple[nn.Module, DataSchema]:
     experiment, schema = folder.experiment(), folder.schema()
     # The initial weights are replaced anyway, and their path is the folder's word.
     without_weights = experiment.model.model_copy(update={"weights": None})
     factory = resolve_factory(model) if isinstance(model, str) else model
     module = build_model(experiment.model_copy(update={"model": without_weights}), schema, factory)
     try:
-        module.load_state_dict(folder.weights())
+        module.load_state_dict(_weights(folder, client))
     except RuntimeError as error:
         raise InputError(f"The weights in {folder.path} do not fit this model: {error}") from None
     return module.eval(), schema
+
+
+def _weights(folder: RunFolder, client: str | None) -> dict[str, Tensor]:
+    info = folder.info()
+    if not info.local or not (state := folder.checkpoints.newest()):
+        return folder.weights()
+    kept = state.clients.get(client or "") or StateStore(info.id, client or "").load(state.round)
+    if not (own := split_groups(kept)["local"]):
+        raise InputError(
+            f"In the run in {folder.path}, each client keeps {listed(info.local, 2)} to itself. "
+            "Say whose model to use with --client, or client= in Python. It must have trained, "
+            "and a site's is only on its own machine."
+        )
+    return unpack(folder.base()) | unpack(state.delivered) | own
 
 
 def _standardise(schema: DataSchema, module: nn.Module, inputs: tuple[Any, ...]) -> Tensor:

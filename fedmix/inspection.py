@@ -52,10 +52,7 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
     if not experiment.shares_means or experiment.method.layer:
         yield _no_means(experiment)
         return
-    parts = [
-        release_means(experiment, schema, name, 0, share, None, None, None)
-        for name, share in clients.items()
-    ]
+    parts = [release_means(experiment, schema, name, 0, share) for name, share in clients.items()]
     x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
     if schema.kind != "text":
         x = in_stored_units(x, schema)

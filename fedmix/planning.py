@@ -18,6 +18,8 @@ from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.files.listing import list_files
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment, load_experiment
+from fedmix_common.methods.base import overrides
+from fedmix_common.methods.custom import MethodFile
 from fedmix_common.models import ModelFactory, build_model, resolve_factory
 from fedmix_common.wire.address import Address
 from fedmix_server import serving
@@ -58,6 +60,9 @@ def plan_server(
     RunFolder(out).check_usable(experiment)
     spec = worker_model(experiment, model)
     factory = resolve_factory(spec) if isinstance(spec, str) else spec
+    method_file = MethodFile(experiment.method.name) if experiment.method.is_custom else None
+    if method_file and overrides(method_file.make(experiment.method.options), "aggregate"):
+        _explain_recipe(experiment)
     path = Path(experiment.data.path) if experiment.data.path else None
     if path and not path.exists():
         raise InputError(f"data.path is {path}, which does not exist.")
@@ -72,6 +77,7 @@ def plan_server(
         listen=Address("127.0.0.1", 0),
         fingerprint=benchmark.fingerprint if benchmark else _digest_of(path) if path else "",
         factory=factory,
+        method_file=method_file,
         on_round=on_round or serving.ServerPlan.on_round,
         on_status=on_status or serving.ServerPlan.on_status,
         on_end=try_report,
@@ -108,6 +114,14 @@ def worker_model(
     if experiment.model.name == "custom":
         raise InputError("This experiment's model is a factory from Python. Pass it as model=.")
     return experiment.model.name if experiment.model.is_custom else None
+
+
+def _explain_recipe(experiment: Experiment) -> None:
+    if experiment.recipe == "tuned":
+        log.info(
+            "The default recipe adds momentum and a moving average to what aggregate returns, as "
+            "it does for every method. To leave it as it is, --set recipe=plain."
+        )
 
 
 def _digest_of(path: Path) -> str:

@@ -72,6 +72,7 @@ def run(
             invite=Secrets(plan.secrets).common_invite,
             benchmark_data=Path(resolved.data.path) if resolved.data.path else None,
             model=worker_model(resolved, model),
+            method=resolved.method.name if resolved.method.is_custom else None,
             device=device,
             threads=threads,
         )

@@ -1,14 +1,17 @@
-"""The records that a worker trains on: shares of a benchmark, or one site's own."""
+"""What a worker knows of its clients: parts of a benchmark, or one site's own records."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-from fedmix_client.engines.trainer import Trainer
+from fedmix_client.means.averaging import Encode
+from fedmix_client.means.sharing import release_means
+from fedmix_client.site.state_store import StateStore
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
+from fedmix_common.methods.context import Tensors
 from fedmix_common.tensors.flat import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -16,53 +19,72 @@ if TYPE_CHECKING:
     from fedmix_client.site.site import Site
 
 
-class ClientData(Protocol):
+class ClientData(ABC):
     schema: DataSchema
-    everyone: Mapping[str, Subset] | None  # other clients' records, for Global Mixup
     ready: pb.Ready
+    others: dict[str, Subset]  # the records that Global Mixup may read
 
-    def share(self, client: str) -> Subset: ...
+    @abstractmethod
+    def subset(self, client: str) -> Subset: ...
 
-    def means(self, trainer: Trainer, client: str, round_number: int) -> Means: ...
+    @abstractmethod
+    def held_out(self, client: str) -> Subset: ...
 
-    def held_out(self) -> Subset: ...
+    @abstractmethod
+    def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
+        """Of the inputs, or of what `encode` makes of them."""
+
+    def load_state(self, task: pb.Task, sent: Tensors) -> Tensors:
+        """What a client kept. In a benchmark it follows the client, through the coordinator."""
+        return sent
+
+    def keep_state(self, task: pb.Task, state: Tensors) -> Tensors:
+        """Returns what the coordinator is to keep."""
+        return state
 
 
-class BenchmarkData:
+class BenchmarkData(ClientData):
     def __init__(self, experiment: Experiment, path: Path | None) -> None:
-        self._benchmark = load_benchmark(experiment, path)
-        self._is_hidden = experiment.method.layer is not None
-        self.schema = self._benchmark.schema
-        self.everyone: Mapping[str, Subset] | None = self._benchmark.clients
+        self._experiment, self._benchmark = experiment, load_benchmark(experiment, path)
+        self.schema, self.others = self._benchmark.schema, self._benchmark.clients
         self.ready = pb.Ready(fingerprint=self._benchmark.fingerprint)
 
-    def share(self, client: str) -> Subset:
+    def subset(self, client: str) -> Subset:
         return self._benchmark.clients[client]
 
-    def means(self, trainer: Trainer, client: str, round_number: int) -> Means:
-        # Input means are the same whichever round first asks for them, as after a resume.
-        return trainer.means(client, round_number if self._is_hidden else 0, self.share(client))
+    def held_out(self, client: str) -> Subset:
+        if client not in self._benchmark.held_out:
+            raise MalformedError("this benchmark's clients hold out no records")
+        return self._benchmark.held_out[client]
 
-    def held_out(self) -> Subset:
-        raise MalformedError("only sites are asked to evaluate")
+    def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
+        subset = self.subset(client)
+        return release_means(self._experiment, self.schema, client, round_number, subset, encode)
 
 
-class SiteData:
+class SiteData(ClientData):
     def __init__(self, experiment: Experiment, site: "Site", schema: DataSchema) -> None:
         site.prepare(schema)
-        self._site = site
-        self._is_hidden = experiment.method.layer is not None
-        self.schema = schema
-        self.everyone: Mapping[str, Subset] | None = None
+        self._experiment, self._site = experiment, site
+        self.schema, self.others = schema, {}
         self.ready = pb.Ready(records=len(site.train))
 
-    def share(self, client: str) -> Subset:
+    def subset(self, client: str) -> Subset:
         return self._site.train
 
-    def means(self, trainer: Trainer, client: str, round_number: int) -> Means:
-        if self._is_hidden:
-            return trainer.means(client, round_number, self._site.train, self._site.hidden_groups())
-        return self._site.release_means()
-
-    def held_out(self) -> Subset:
+    def held_out(self, client: str) -> Subset:
         return self._site.test
+
+    def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
+        if encode is None:
+            return self._site.release_means()
+        subset, groups = self._site.train, self._site.hidden_groups()
+        return release_means(self._experiment, self.schema, client, 0, subset, encode, groups)
+
+    def load_state(self, task: pb.Task, sent: Tensors) -> Tensors:
+        is_repeatable = task.kind == pb.Task.TRAIN  # its own round's state may be there already
+        return StateStore(task.id.run, task.clients[0]).load(task.id.round - is_repeatable)
+
+    def keep_state(self, task: pb.Task, state: Tensors) -> Tensors:
+        StateStore(task.id.run, task.clients[0]).save(task.id.round, state)
+        return {}

@@ -25,7 +25,7 @@ T = TypeVar("T")
 class ComputeThread:
     def __init__(self, plan: WorkerPlan, salt: str) -> None:
         self._plan, self._salt = plan, salt
-        self._thread = ThreadPoolExecutor(1)
+        self._executor = ThreadPoolExecutor(1)
         self._slot = 0
         self._runner: TaskRunner | None = None
 
@@ -34,7 +34,9 @@ class ComputeThread:
         if experiment.is_sites_run != (self._plan.data is not None):
             raise RefusedError("A worker is a site if and only if it was started with --data.")
         self._slot = welcome.slot
-        return await self._on_thread(lambda runner: runner.greet(experiment, self._salt))
+        return await self._on_thread(
+            lambda runner: runner.greet(experiment, welcome.method, self._salt)
+        )
 
     async def prepare(self, schema: str) -> pb.WorkerMessage:
         def prepare(runner: "TaskRunner") -> pb.WorkerMessage:
@@ -49,12 +51,12 @@ class ComputeThread:
         return await self._on_thread(prepare)
 
     async def do(
-        self, task: pb.Task, held: Mapping[str, FlatTensors], interrupted: Callable[[], bool]
+        self, task: pb.Task, payloads: Mapping[str, FlatTensors], interrupted: Callable[[], bool]
     ) -> "Answer":
-        return await self._on_thread(lambda runner: runner.do(task, held, interrupted))
+        return await self._on_thread(lambda runner: runner.do(task, payloads, interrupted))
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._executor.shutdown(wait=False, cancel_futures=True)
 
     async def _on_thread(self, step: Callable[["TaskRunner"], T]) -> T:
         def run() -> T:
@@ -64,4 +66,4 @@ class ComputeThread:
                 self._runner = TaskRunner(self._plan, self._slot)
             return step(self._runner)
 
-        return await asyncio.wrap_future(self._thread.submit(run))
+        return await asyncio.wrap_future(self._executor.submit(run))

@@ -28,6 +28,7 @@ class WorkerPlan:
     owns_process: bool = False  # whether it may hide other GPUs from the whole process
     await_extension: bool = False  # whether to keep dialling a run that has already finished
     settings: Mapping[str, Any] = field(default_factory=dict)  # how a site's files were saved
+    method: str | None = None  # FILE.py:CLASS
 
     def __post_init__(self) -> None:
         if self.data is not None and self.benchmark_data:

@@ -1,15 +1,19 @@
 """A worker's data, model and device, and the tasks that it does with them. Runs on one thread."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
 from fedmix_client.client_data import BenchmarkData, ClientData, SiteData
+from fedmix_client.engines.choice import make_engine
+from fedmix_client.engines.device_cache import DeviceCache, room_on
 from fedmix_client.engines.replica import Job, Trained
-from fedmix_client.engines.trainer import Trainer
+from fedmix_client.held_model import HeldModel
+from fedmix_client.means.sharing import noise_pool
 from fedmix_client.plan import WorkerPlan
 from fedmix_common.cores import available_cores
 from fedmix_common.data.records import Means
@@ -17,26 +21,31 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.determinism import repeatable
 from fedmix_common.devices import describe_device, open_device, use_threads
 from fedmix_common.errors import InputError
+from fedmix_common.evaluation import evaluate
 from fedmix_common.experiment import Experiment
-from fedmix_common.models import build_model, resolve_factory
-from fedmix_common.tensors.codec import layout_of, pack, parameter_names, runs, runs_of, unpack
-from fedmix_common.tensors.flat import FlatTensors, MalformedError, layout_difference
-from fedmix_common.updates.change import changes_between, changes_from
-from fedmix_common.updates.compression import compress
-from fedmix_common.updates.exact_sum import ExactSum
+from fedmix_common.methods.base import Method
+from fedmix_common.methods.catalogue import make_method
+from fedmix_common.methods.context import Tensors
+from fedmix_common.methods.custom import MethodFile, tracing_mistakes
+from fedmix_common.models import build_model, mean_shape, resolve_factory
+from fedmix_common.models.mix_point import HiddenMixPoint
+from fedmix_common.seeds import random_for
+from fedmix_common.tensors.codec import join_groups, pack, split_groups, unpack
+from fedmix_common.tensors.flat import FlatTensors, MalformedError
+from fedmix_common.updates.pipeline import Upload
 from fedmix_common.wire import fedmix_pb2 as pb
 
 if TYPE_CHECKING:
     from fedmix_client.site.site import Site
 
-Answer = tuple[pb.Result, FlatTensors]
+Payloads = Mapping[str, FlatTensors]
+Answer = tuple[pb.Result, Payloads]
 
 
 class TaskRunner:
     _experiment: Experiment
-    _holdings: ClientData
+    _data: ClientData
     _site: "Site"
-    _trainer: Trainer
 
     def __init__(self, plan: WorkerPlan, slot: int) -> None:
         self._plan = plan
@@ -44,141 +53,176 @@ class TaskRunner:
         use_threads(min(plan.threads or 1, self._cores))
         self._device = open_device(plan.device, slot, hide_others=plan.owns_process)
         self._factory = resolve_factory(plan.model) if isinstance(plan.model, str) else plan.model
-        self._made_from: tuple[Experiment, DataSchema | None] | None = None
-        self._loaded: FlatTensors | None = None
+        self._method_file: MethodFile | None = None
+        self._made_from: tuple[Experiment, DataSchema | None, str] | None = None
+        self._held = HeldModel()
 
-    def greet(self, experiment: Experiment, salt: str) -> pb.WorkerMessage:
+    def greet(self, experiment: Experiment, method_digest: str, salt: str) -> pb.WorkerMessage:
         """A site describes its data, and a benchmark worker gets ready at once."""
-        if experiment.model.is_custom and self._factory is None:
-            raise InputError(
-                "This run trains a custom model, and a worker runs only code that its owner names. "
-                "Start it with --model FILE.py:make."
-            )
-        self._experiment = experiment
+        self._experiment, self._method_digest = experiment, method_digest
+        self._load_own_code()
         if self._plan.data is None:
             return self.prepare(None)
         from fedmix_client.site.site import Site  # benchmark workers start faster without it
-        from fedmix_common.data.files.reading import with_reading_keys
 
-        # Which of a workbook's sheets is read is for the site alone to say.
-        data = with_reading_keys(
-            experiment.data.model_copy(update={"sheet": None}), self._plan.settings
-        )
-        own = experiment.model_copy(update={"data": data})
-        self._site, self._made_from = Site(self._plan.data, self._plan.policy, own), None
-        marks = self._site.marks(salt)
-        return pb.WorkerMessage(description=self._site.describe().model_dump_json(), marks=marks)
+        self._made_from = None
+        self._site = Site(self._plan.data, self._plan.policy, experiment, self._plan.settings)
+        description = self._site.describe().model_dump_json()
+        return pb.WorkerMessage(description=description, marks=self._site.marks(salt))
 
     def prepare(self, schema: DataSchema | None) -> pb.WorkerMessage:
         experiment = self._experiment
-        if self._made_from != (experiment, schema):
-            self._made_from = self._loaded = None
-            self._holdings = (
-                SiteData(experiment, self._site, schema)
-                if schema
-                else BenchmarkData(experiment, self._plan.benchmark_data)
-            )
-            make_model = partial(build_model, experiment, self._holdings.schema, self._factory)
-            self._trainer = Trainer(experiment, self._holdings.schema, make_model, self._device)
-            self._layout = layout_of(self._trainer.model.state_dict())
-            self._parameters = parameter_names(self._trainer.model)
-            self._made_from = experiment, schema
-        ready = pb.Ready(device=str(self._device), platform=self._platform())
-        ready.MergeFrom(self._holdings.ready)
+        if self._made_from != (experiment, schema, self._method_digest):
+            self._made_from = None
+            if schema:
+                self._data = SiteData(experiment, self._site, schema)
+            else:
+                self._data = BenchmarkData(experiment, self._plan.benchmark_data)
+            make_model = partial(build_model, experiment, self._data.schema, self._factory)
+            self._engine = make_engine(experiment, self._data.schema, make_model, self._device)
+            self._cache = DeviceCache(self._device, room_on(self._device))
+            with tracing_mistakes(self._method_file):
+                self._held.attach(self._engine, self._new_method())
+            self._made_from = experiment, schema, self._method_digest
+        ready = pb.Ready(
+            device=str(self._device), platform=self._platform(), base=self._held.digest
+        )
+        ready.MergeFrom(self._data.ready)
         return pb.WorkerMessage(ready=ready)
 
-    def do(
-        self, task: pb.Task, held: Mapping[str, FlatTensors], interrupted: Callable[[], bool]
-    ) -> Answer:
-        """`held` is the newest model, pool and drift that the coordinator has sent."""
-        model = self._experiment.model
-        with repeatable(self._device, is_builtin=not model.is_custom and ":" not in model.name):
-            return self._do(task, held, interrupted)
-
-    def _do(
-        self, task: pb.Task, held: Mapping[str, FlatTensors], interrupted: Callable[[], bool]
-    ) -> Answer:
+    def do(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
         if self._plan.data is not None:
             if len(task.clients) != 1:
                 raise MalformedError("a site is exactly one client")
             if self._plan.threads is None and self._device.type == "cpu":
                 torch.set_num_threads(max(1, self._cores // max(1, task.host_workers)))
-        if model := held.get("model"):
-            self._load(model)
-        if task.kind == pb.Task.MEANS:
-            return self._means(task)
-        if task.kind == pb.Task.EVALUATE and model:
-            return self._evaluate()
-        if task.kind == pb.Task.TRAIN and model:
-            return self._train(self._jobs(task, held), model, interrupted)
+        model = self._experiment.model
+        is_builtin = not model.is_custom and ":" not in model.name
+        with repeatable(self._device, is_builtin=is_builtin), tracing_mistakes(self._method_file):
+            if "model" in payloads:
+                self._held.load(payloads["model"], payloads.get("base"), task.base)
+            match task.kind, "model" in payloads:
+                case pb.Task.TRAIN, True:
+                    return self._train(task, payloads, interrupted)
+                case pb.Task.EVALUATE | pb.Task.FINE_TUNE, True:
+                    return self._score(task, payloads, interrupted)
+                case pb.Task.MEANS, _:
+                    return self._make_means(task)
         raise MalformedError("the task is of an unknown kind, or came without a model")
 
-    def _load(self, model: FlatTensors) -> None:
-        if model is not self._loaded:
-            if difference := layout_difference(self._layout, model.layout):
-                raise InputError(f"This worker's model is not the coordinator's: {difference}.")
-            self._trainer.load(unpack(model))
-            self._loaded = model
+    def _train(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
+        pipeline = self._held.pipeline
+        upload = Upload(pipeline, payloads["model"], len(task.clients), self._device)
+        places = {client: str(index) for index, client in enumerate(task.clients)}
+        losses, states, extras = [], {}, {}
 
-    def _means(self, task: pb.Task) -> Answer:
-        made = [
-            self._holdings.means(self._trainer, client, task.id.round) for client in task.clients
-        ]
+        def deliver(job: Job, trained: Trained) -> None:
+            weights = trained.model.state_dict()
+            self._held.check_frozen(weights)
+            upload.add(weights, len(job.subset))
+            losses.append(trained.loss * len(job.subset))
+            state = join_groups({"state": trained.state, "local": self._held.local_part(weights)})
+            states[places[job.client]] = self._data.keep_state(task, state)
+            if pipeline.method_aggregates:
+                extras[places[job.client]] = trained.extras
+
+        self._engine.train(self._jobs(task, payloads), deliver, interrupted)
+        records = sum(len(self._data.subset(client)) for client in task.clients)
+        return pb.Result(records=records, loss=math.fsum(losses) / records), {
+            "update": upload.packed(),
+            "state": pack(join_groups(states)),
+            "extras": pack(join_groups(extras)),
+        }
+
+    def _score(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
+        """Each client's model on its own held-out records, after plain fine-tuning if asked."""
+        experiment, scores = self._experiment, []
+        epochs = experiment.personal.epochs if task.kind == pb.Task.FINE_TUNE else 0
+
+        def score(job: Job, model: torch.nn.Module) -> None:
+            own = evaluate(model, self._data.schema, self._data.held_out(job.client))
+            scores.append(pb.Score(records=own.records, correct=own.correct, loss_sum=own.loss_sum))
+
+        for job in self._jobs(task, payloads):
+            if epochs:
+                train = experiment.train.model_copy(update={"epochs": epochs, "steps": None})
+                tuning = replace(job, method=Method(), train=train, lr=train.lr)
+                self._engine.train([tuning], lambda job, done: score(job, done.model), interrupted)
+            else:
+                score(job, self._engine.model_with(job.local))
+        return pb.Result(scores=scores), {}
+
+    def _make_means(self, task: pb.Task) -> Answer:
+        made = [self._means(client, task.id.round) for client in task.clients]
         if not (parts := [means for means in made if len(means)]):
-            return pb.Result(), FlatTensors.empty(())
+            return pb.Result(), {}
         x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
-        return pb.Result(means=map(len, made)), pack({"x": x.float(), "y": y.float()})
+        return pb.Result(means=map(len, made)), {"means": pack({"x": x.float(), "y": y.float()})}
 
-    def _jobs(self, task: pb.Task, held: Mapping[str, FlatTensors]) -> list[Job]:
-        holdings, pool, drift = self._holdings, None, None
-        if "pool" in held and held["pool"].layout:
-            pool = Means(**unpack(held["pool"]))
-        if "drift" in held:
-            parts = runs(held["drift"])[0].split([spec.values for spec in self._layout])
-            drift = {s.name: p.view(s.shape) for s, p in zip(self._layout, parts, strict=True)}
-        return [
-            Job(client, task.id.round, holdings.share(client), pool, holdings.everyone, drift)
-            for client in task.clients
-        ]
+    def _jobs(self, task: pb.Task, payloads: Payloads) -> Iterator[Job]:
+        """One at a time, since a task may hold thousands."""
+        experiment, number = self._experiment, task.id.round
+        pool = Means(**tensors) if (tensors := _tensors(payloads, "pool")) else None
+        states, messages = (split_groups(_tensors(payloads, name)) for name in ("state", "message"))
+        for index, client in enumerate(task.clients):
+            kept = split_groups(self._data.load_state(task, states[str(index)]))
+            yield Job(
+                client=client,
+                round=number,
+                subset=self._cache.subset(client, self._data.subset(client)),
+                method=self._new_method(),
+                train=experiment.train,
+                lr=experiment.train.lr_in(number, experiment.rounds),
+                pool=self._control_pool(client, number) or pool,
+                others=self._data.others,
+                state=kept["state"],
+                local=kept["local"],
+                message=messages[str(index)],
+            )
 
-    def _train(
-        self, jobs: list[Job], model: FlatTensors, interrupted: Callable[[], bool]
-    ) -> Answer:
-        if len(jobs) > 1:
-            return self._train_and_sum(jobs, model, interrupted)
-        trained = self._trainer.train(jobs[0], interrupted)
-        update = pack(trained.state, model.layout)
-        if kind := self._experiment.aggregate.compress:
-            update = compress(model, changes_from(model, update), self._parameters, kind)
-        return pb.Result(records=len(jobs[0].share), loss=trained.loss), update
+    def _means(self, client: str, round_number: int) -> Means:
+        encode = None
+        if layer := self._experiment.method.layer:
+            model = self._engine.model_with({})
+            encode = HiddenMixPoint(model, model.get_submodule(layer)).encode_records
+        return self._data.means(client, round_number, encode)
 
-    def _train_and_sum(
-        self, jobs: list[Job], model: FlatTensors, interrupted: Callable[[], bool]
-    ) -> Answer:
-        total, losses = ExactSum(model, self._experiment.clients_per_round, self._device), []
-        layout, base = model.layout, [run.to(self._device) for run in runs(model)]
+    def _control_pool(self, client: str, round_number: int) -> Means | None:
+        """What the paper's controls give a client in place of the pool."""
+        experiment, schema = self._experiment, self._data.schema
+        if experiment.means.source == "own":
+            return self._means(client, round_number)
+        if experiment.means.source == "noise":
+            shape = mean_shape(experiment, schema, self._engine.replica.model)
+            rng = random_for(experiment.seed, "noise pool", round_number, client)
+            return noise_pool(experiment, schema, shape, rng)
+        return None
 
-        def add(job: Job, trained: Trained) -> None:
-            total.add(changes_between(layout, base, runs_of(trained.state, layout)), len(job.share))
-            losses.append(trained.loss * len(job.share))
+    def _new_method(self) -> Method:
+        return make_method(self._experiment, self._method_file)
 
-        self._trainer.train_all(jobs, add, interrupted)
-        loss = math.fsum(losses) / total.records
-        return pb.Result(records=total.records, loss=loss), total.flat
-
-    def _evaluate(self) -> Answer:
-        score = self._trainer.evaluate(self._holdings.held_out())
-        loss = score.loss if score.records else 0.0
-        return pb.Result(
-            records=score.records, correct=score.correct, loss=loss
-        ), FlatTensors.empty(())
+    def _load_own_code(self) -> None:
+        plan, experiment = self._plan, self._experiment
+        rule = "and a worker runs only code that its owner names. Start it with"
+        if experiment.model.is_custom and self._factory is None:
+            raise InputError(f"This run trains a custom model, {rule} --model FILE.py:make.")
+        if not experiment.method.is_custom:
+            self._method_file = None
+        elif plan.method is None:
+            raise InputError(f"This run has a custom method, {rule} --method FILE.py:CLASS.")
+        elif not self._method_file or self._method_file.digest != self._method_digest:
+            self._method_file = MethodFile(plan.method)
+            if self._method_file.digest != self._method_digest:
+                raise InputError(
+                    f"{plan.method} is not the coordinator's method. Use an exact copy of its "
+                    "file, and name the same class."
+                )
 
     def _platform(self) -> str:
-        parts = [
-            describe_device(self._device),
-            self._trainer.precision,
-            f"torch {torch.__version__}",
-        ]
-        if self._plan.data is None:
-            parts.insert(1, f"threads {torch.get_num_threads()}")
-        return ", ".join(parts)
+        threads = [f"threads {torch.get_num_threads()}"] if self._plan.data is None else []
+        precision, version = self._engine.replica.precision, f"torch {torch.__version__}"
+        return ", ".join([describe_device(self._device), *threads, precision, version])
+
+
+def _tensors(payloads: Payloads, name: str) -> Tensors:
+    return unpack(payloads[name]) if name in payloads else {}

@@ -10,16 +10,15 @@ from functools import partial
 import grpc
 
 from fedmix_client.compute_thread import ComputeThread
-from fedmix_common import limits
 from fedmix_common.errors import FedmixError, RefusedError, WorkerError
 from fedmix_common.tensors.flat import FlatTensors, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.channel import PULSE_SECONDS
 from fedmix_common.wire.chunks import (
     bare_chunk,
-    manifest_of,
+    header_of,
     messages_of,
-    read_manifest,
+    read_layout,
     receive_tensors,
 )
 from fedmix_common.wire.errors import printable, remote_error
@@ -44,12 +43,11 @@ class Session:
         self._hello = hello
         self._thread = thread
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
-        self._bundles: dict[str, FlatTensors] = {}
+        self._payloads: dict[str, FlatTensors] = {}
         self._withdrawn: dict[int, threading.Event] = {}  # by attempt
 
     async def run(self) -> None:
         """Return when the run has finished."""
-        self._hello.wants_pulses = True
         await self._write(pb.WorkerMessage(hello=self._hello))
         pulsing = asyncio.create_task(self._pulse())
         tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._work())]
@@ -78,14 +76,15 @@ class Session:
                     self._queue(
                         partial(self._set_up, partial(self._thread.prepare, message.schema))
                     )
-                case "model" | "drift" as kind:
-                    await self._receive(kind, message, limits.MODEL_BYTES)
-                case "pool":
-                    await self._receive("pool", message, limits.POOL_BYTES)
+                case "payload":
+                    await self._receive(message.payload, message.chunk)
                 case "task" if self.was_welcomed:
                     self.last_task = (message.task.id.round, message.task.kind)
                     withdrawn = self._withdrawn[message.task.id.attempt] = threading.Event()
-                    self._queue(partial(self._do, message.task, dict(self._bundles), withdrawn))
+                    used = {
+                        n: own for n, own in self._payloads.items() if n in message.task.payloads
+                    }
+                    self._queue(partial(self._do, message.task, used, withdrawn))
                 case "cancel":
                     self._withdrawn.get(message.cancel.attempt, threading.Event()).set()
                 case None if not message.chunk:  # a pulse
@@ -101,13 +100,12 @@ class Session:
             await asyncio.sleep(PULSE_SECONDS)
             await self._write(pb.WorkerMessage())
 
-    async def _receive(self, kind: str, header: pb.CoordinatorMessage, most_bytes: int) -> None:
+    async def _receive(self, header: pb.Payload, chunk: bytes) -> None:
         async def next_chunk() -> bytes:
             return bare_chunk(await self._read())
 
-        self._bundles.pop(kind, None)
-        layout = read_manifest(getattr(header, kind), most_bytes)
-        self._bundles[kind] = await receive_tensors(layout, next_chunk, header.chunk)
+        self._payloads.pop(header.name, None)
+        self._payloads[header.name] = await receive_tensors(read_layout(header), next_chunk, chunk)
 
     def _queue(self, job: Callable[[], Awaitable[None]]) -> None:
         if self._jobs.qsize() >= _MOST_QUEUED_JOBS:
@@ -129,7 +127,7 @@ class Session:
         self, task: pb.Task, held: dict[str, FlatTensors], withdrawn: threading.Event
     ) -> None:
         try:
-            result, flat = await self._thread.do(task, held, withdrawn.is_set)
+            result, payloads = await self._thread.do(task, held, withdrawn.is_set)
         except Exception as error:
             failure = self._failure(error, about_data=task.kind == pb.Task.MEANS)
             failure.id.CopyFrom(task.id)
@@ -141,8 +139,9 @@ class Session:
                 log.debug("The failure's origin:", exc_info=error)
         else:
             result.id.CopyFrom(task.id)
-            result.manifest.CopyFrom(manifest_of(flat.layout))
-            await self._write_all(messages_of(pb.WorkerMessage(result=result), flat))
+            filled = {name: flat for name, flat in payloads.items() if len(flat.buffer)}
+            result.payloads.extend(header_of(name, flat.layout) for name, flat in filled.items())
+            await self._write_all(messages_of(pb.WorkerMessage(result=result), *filled.values()))
         finally:
             withdrawn.set()
             self._withdrawn.pop(task.id.attempt, None)

@@ -1,45 +1,17 @@
-"""A model's score on held-out records, as totals that can be added across sites."""
+"""A model's outputs and score on records that it does not train on."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.memory import passes
 from fedmix_common.models.outputs import as_logits
+from fedmix_common.tasks import Score, task_of
 
 _VALUES_A_BATCH = 2**18  # keeps a batch's activations near the CPU's cache
-
-
-@dataclass(frozen=True)
-class Score:
-    records: int
-    correct: int
-    loss_sum: float
-    # These stay on the machine that scored: a site sends only the totals.
-    records_by_class: tuple[int, ...] = field(default=(), repr=False)
-    correct_by_class: tuple[int, ...] = field(default=(), repr=False)
-
-    @property
-    def accuracy(self) -> float:
-        return self.correct / self.records
-
-    @property
-    def loss(self) -> float:
-        return self.loss_sum / self.records
-
-
-def pooled(scores: Iterable[Score]) -> Score:
-    parts = list(scores)
-    return Score(
-        sum(part.records for part in parts),
-        sum(part.correct for part in parts),
-        sum(part.loss_sum for part in parts),
-    )
 
 
 @torch.no_grad()
@@ -67,11 +39,6 @@ def _fastest_layout(model: nn.Module, sample: Tensor) -> torch.memory_format:
 
 
 def evaluate(model: nn.Module, schema: DataSchema, subset: Subset) -> Score:
-    if not len(subset):
-        return Score(0, 0, 0.0)
-    logits = torch.cat(list(logits_of(model, schema, subset)))
-    labels = subset.records.y[subset.rows]
-    loss_sum = functional.cross_entropy(logits, labels, reduction="sum")
-    hits = labels[logits.argmax(1) == labels]
-    by_class = (tuple(y.bincount(minlength=len(schema.classes)).tolist()) for y in (labels, hits))
-    return Score(len(labels), len(hits), float(loss_sum), *by_class)
+    task = task_of(schema)
+    outputs = [torch.empty(0, task.outputs), *(logits_of(model, schema, subset) if subset else ())]
+    return task.score(torch.cat(outputs), subset.records.y[subset.rows])

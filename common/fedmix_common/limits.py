@@ -3,7 +3,12 @@
 MESSAGE_BYTES = 4 * 2**20
 MODEL_BYTES = 8 * 2**30
 POOL_BYTES = 2 * 2**30
-SCAFFOLD_BYTES = 2 * 2**30
+STATE_BYTES = 2 * 2**30  # all that a method keeps, for the coordinator and the clients
+PAYLOAD_BYTES = {
+    **dict.fromkeys(["model", "base", "update", "message"], MODEL_BYTES),
+    **dict.fromkeys(["pool", "means"], POOL_BYTES),
+    **dict.fromkeys(["state", "extras"], STATE_BYTES),
+}
 MEAN_MAGNITUDE = 1e6
 TENSOR_DIMENSIONS = 16
 WORKERS = 4096

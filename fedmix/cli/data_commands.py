@@ -13,6 +13,9 @@ from fedmix_client.site.policy import SitePolicy
 Inputs = Annotated[
     Path, Argument(metavar="PATH", help="A folder of images, a table, an .npz or LEAF JSON.")
 ]
+Client = Annotated[
+    str | None, Option(metavar="NAME", help="Whose model, if the method gives each client its own.")
+]
 
 
 def inspect(
@@ -45,12 +48,15 @@ def evaluate(
     path: Inputs,
     model: options.Model = None,
     settings: options.Reading = None,
+    client: Client = None,
 ) -> None:
     """Score a run's model on labelled records."""
     from fedmix import inference
 
     show_log()
-    score = inference.evaluate(run_dir, path, model, settings=options.reading_keys(settings))
+    score = inference.evaluate(
+        run_dir, path, model, settings=options.reading_keys(settings), client=client
+    )
     print(
         f"accuracy {score.accuracy:.4f} ({score.correct} of {score.records}), loss {score.loss:.4f}"
     )
@@ -61,10 +67,13 @@ def predict(
     path: Inputs,
     model: options.Model = None,
     settings: options.Reading = None,
+    client: Client = None,
 ) -> None:
     """Print the predicted class of each input, as CSV."""
     from fedmix import inference
 
     show_log()
-    rows = inference.predict(run_dir, path, model, settings=options.reading_keys(settings))
+    rows = inference.predict(
+        run_dir, path, model, settings=options.reading_keys(settings), client=client
+    )
     inference.write_predictions(rows, sys.stdout)

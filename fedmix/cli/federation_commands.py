@@ -105,6 +105,7 @@ def client(
     benchmark_data: options.BenchmarkData = None,
     name: Annotated[str | None, Option(help="What the coordinator calls this worker.")] = None,
     model: options.Model = None,
+    method: options.Method = None,
     device: options.Device = "auto",
     threads: Annotated[
         int | None,
@@ -132,6 +133,7 @@ def client(
     plan = WorkerPlan(
         *(invite, server, data, benchmark_data, name, model, device, threads, policy, wait),
         owns_process=True,
+        method=method,
         await_extension=await_extension,
         settings=options.reading_keys(settings),
     )

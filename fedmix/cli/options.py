@@ -40,6 +40,9 @@ Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
 Model = Annotated[
     str | None, Option(metavar="SPEC", help="The run's custom model, as FILE.py:make.")
 ]
+Method = Annotated[
+    str | None, Option(metavar="SPEC", help="The run's custom method, as FILE.py:CLASS.")
+]
 BenchmarkData = Annotated[
     Path | None, Option(metavar="PATH", help="This machine's copy of a benchmark's data.")
 ]

@@ -15,4 +15,6 @@ def print_result(result: "RunResult") -> None:
     saved = "model and report are" if (result.folder / REPORT_FILE).exists() else "model is"
     score = "" if result.accuracy is None else f" with {wording.score_of(status)}"
     finished = f"Finished {status.round} rounds{score}."
+    if (personal := result.metrics[-1].personal_accuracy) is not None:
+        finished += f" Clients' own models score {personal:.1%} on their own held-out records."
     print(finished, *wording.caveats_of(status), f"The {saved} in {result.folder}.")

@@ -14,6 +14,7 @@ def client_options(plan: WorkerPlan) -> list[str]:
         "--benchmark-data": plan.benchmark_data,
         "--name": plan.name,
         "--model": plan.model,
+        "--method": plan.method,
         "--device": plan.device,
         "--threads": plan.threads,
         "--wait": plan.patience,

@@ -1,22 +1,27 @@
 """The run itself, round by round."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from fedmix_common import limits
-from fedmix_common.errors import ConflictError, DivergedError, InputError
-from fedmix_common.evaluation import pooled
+from fedmix_common.errors import DivergedError
 from fedmix_common.experiment.advice import likely_cause
-from fedmix_common.methods.scaffold import Scaffold, check_room
+from fedmix_common.methods.base import Method
+from fedmix_common.methods.context import ServerContext, Tensors
+from fedmix_common.methods.custom import as_tensors
 from fedmix_common.models import ModelFactory, build_model, mean_shape
-from fedmix_common.tensors.codec import pack, parameter_names
-from fedmix_common.tensors.flat import FlatTensors, layout_difference, size_of
+from fedmix_common.tasks import Score, pooled
+from fedmix_common.tensors.codec import join_groups, pack, parameter_names, unpack
+from fedmix_common.tensors.flat import FlatTensors
+from fedmix_common.updates.pipeline import Pipeline
+from fedmix_common.updates.rules import most_weight
+from fedmix_server.global_model import check_state_size, start_or_resume
 from fedmix_server.means.pool import MeansPool
 from fedmix_server.population.base import Population
 from fedmix_server.recorder import Recorder
@@ -25,20 +30,19 @@ from fedmix_server.rounds.collectors import ScoreCollector, UpdateCollector
 from fedmix_server.state import GlobalState, advance
 from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 from fedmix_server.storage.run_folder import RunFolder
-from fedmix_server.workers.members import Payload
-
-log = logging.getLogger("fedmix")
+from fedmix_server.workers.registry import Kind
+from fedmix_server.workers.worker import Payload
 
 
 class Coordinator:
-    def __init__(self, population: Population, folder: RunFolder, recording: Executor) -> None:
-        self._population = population
-        self._experiment = population.experiment
-        self._dispatcher = population.dispatcher
-        self._folder = folder
-        self._recording = recording
+    def __init__(
+        self, population: Population, method: Method, folder: RunFolder, recording: Executor
+    ) -> None:
+        self._population, self._method = population, method
+        self._experiment, self._dispatcher = population.experiment, population.dispatcher
+        self._folder, self._recording = folder, recording
         self._recorded: asyncio.Future[None] | None = None
-        self._shipped: tuple[FlatTensors, Payload] | None = None
+        self._sent: tuple[FlatTensors, Payload] | None = None
 
     async def run(
         self,
@@ -49,18 +53,23 @@ class Coordinator:
         experiment, folder, compute = self._experiment, self._folder, self._dispatcher.compute
         schema, test = await self._population.agree()
         model = await compute(build_model, experiment, schema, factory)
-        state = await compute(self._starting_state, model)
+        state, base = await compute(
+            start_or_resume, experiment, schema, model, self._method, folder
+        )
         folder.update(data_schema=schema)
-        parameters = parameter_names(model)
+        self._base = [Payload("base", base, folder.info().base)] if base.layout else []
+        self._parameters = parameter_names(model) - {spec.name for spec in base.layout}
+        self._pipeline = Pipeline(experiment, self._method, state.weights.layout, self._parameters)
         shape = await compute(mean_shape, experiment, schema, model)
-        exchange = MeansPool(self._population, shape, schema, folder.details)
-        recorder = Recorder(experiment, folder, model.to(device), schema, test, on_round)
+        self._pool = MeansPool(self._population, shape, schema, folder.details)
+        clients = list(self._population.roster())
+        recorder = Recorder(experiment, folder, model.to(device), schema, test, clients, on_round)
         try:
             if state.round < experiment.rounds:
                 await self._population.assemble()
             try:
                 while state.round < experiment.rounds:
-                    state, metrics = await self._round(state, exchange, parameters)
+                    state, metrics = await self._round(state)
                     await self._record(recorder, state, metrics)
             finally:
                 if self._recorded:
@@ -70,27 +79,29 @@ class Coordinator:
             raise self._explained(error) from None
         await compute(folder.save_model, state)
 
-    async def _round(
-        self, state: GlobalState, exchange: MeansPool, parameters: set[str]
-    ) -> tuple[GlobalState, RoundMetrics]:
+    async def _round(self, state: GlobalState) -> tuple[GlobalState, RoundMetrics]:
         experiment, population, dispatcher = self._experiment, self._population, self._dispatcher
         started, number = time.perf_counter(), state.round + 1
-        size = experiment.clients_per_round
-        cohort = choose_cohort(experiment.seed, number, population.roster(), size)
-        model = await self._shipment(state.weights)
-        pool = await exchange.pool_for(number, cohort, model)
+        roster = population.roster()
+        cohort = choose_cohort(experiment.seed, number, roster, experiment.clients_per_round)
+        model = await self._model_payloads(state.weights)
+        pool = await self._pool.payloads_for(number, cohort, model)
 
-        phase = population.phase("train", number, cohort)
-        scaffold = await self._scaffold(state)
-        updates = UpdateCollector(experiment, state.weights, parameters, phase, scaffold)
-        await dispatcher.gather(
-            phase, updates, [model, *pool], scaffold.drift_for if scaffold else None
-        )
-        state = replace(state, controls=state.controls | updates.controls)
+        server = await dispatcher.compute(self._server_context, state, roster)
+        messages = await dispatcher.compute(lambda: {c: self._message(c, server) for c in cohort})
+        phase = population.phase("train", number, cohort, not self._pipeline.needs_single_updates)
+        cap, keeps_state = most_weight(experiment, phase.records), not experiment.is_sites_run
+        updates = UpdateCollector(self._pipeline, state.weights, cap, keeps_state)
+
+        def own_payloads(clients: Sequence[str]) -> list[Payload]:
+            stand_ins = {c: self._message(c, server) for c in clients if c not in messages}
+            told = ChainMap(stand_ins, messages)
+            return _for_each("message", told, clients) + _for_each("state", state.clients, clients)
+
+        await dispatcher.gather(phase, updates, [*model, *pool], own_payloads)
         with dispatcher.meter.timing("aggregate"):
-            state = await dispatcher.compute(
-                lambda: advance(state, updates.rule.result(), parameters, experiment.aggregate)
-            )
+            after = await dispatcher.compute(self._aggregate, state, updates, server)
+
         metrics = RoundMetrics(
             round=number,
             loss=updates.loss,
@@ -99,34 +110,53 @@ class Coordinator:
             participants=sorted(phase.done),
             workers=sorted(set(phase.done.values())),
         )
-        if experiment.is_sites_run and experiment.is_evaluated(number):
-            await self._score_at_sites(state, metrics)
+        await self._score_at_clients(after, metrics)
         population.note_absences(cohort, metrics)
         metrics.seconds = round(time.perf_counter() - started, 6)
-        return state, metrics
+        return after, metrics
 
-    async def _scaffold(self, state: GlobalState) -> Scaffold | None:
-        if not self._experiment.aggregate.scaffold:
-            return None
-        roster, train = dict(self._population.roster()), self._experiment.train
-        return await self._dispatcher.compute(
-            Scaffold, state.controls, roster, state.weights, train, state.round + 1
+    def _server_context(self, state: GlobalState, roster: Mapping[str, int]) -> ServerContext:
+        experiment, number, weights = self._experiment, state.round + 1, unpack(state.weights)
+        return ServerContext(
+            round=number,
+            lr=experiment.train.lr_in(number, experiment.rounds),
+            records=roster,
+            parameters={name: own for name, own in weights.items() if name in self._parameters},
+            state={name: own.clone() for name, own in state.server.items()},  # it is being stored
         )
 
-    async def _score_at_sites(self, state: GlobalState, metrics: RoundMetrics) -> None:
-        model = await self._shipment(state.delivered)
-        phase = self._population.phase("evaluate", state.round, self._population.scorers())
-        collector = ScoreCollector()
-        await self._dispatcher.gather(phase, collector, [model])
-        if scores := collector.scores:
+    def _message(self, client: str, server: ServerContext) -> Tensors:
+        return as_tensors(self._method.message_for(client, server), "message_for", "its result")
+
+    def _aggregate(
+        self, state: GlobalState, updates: UpdateCollector, server: ServerContext
+    ) -> GlobalState:
+        aggregated = updates.aggregation.result(server)
+        kept = as_tensors(server.state, "aggregate", "server.state")
+        clients = {name: own for name, own in (state.clients | updates.states).items() if own}
+        check_state_size(sum(t.nbytes for part in (kept, *clients.values()) for t in part.values()))
+        state = replace(state, server=kept, clients=clients)
+        return advance(state, aggregated, self._parameters, self._experiment.aggregate)
+
+    async def _score_at_clients(self, state: GlobalState, metrics: RoundMetrics) -> None:
+        experiment = self._experiment
+        is_scored = experiment.is_sites_run and experiment.is_evaluated(state.round)
+        if is_scored and (scores := await self._scores("evaluate", state)):
             total = pooled(scores.values())
             metrics.accuracy = metrics.sites_accuracy = total.accuracy
             metrics.test_loss, metrics.test_records = total.loss, total.records
-            metrics.tested_at = "sites"
-            metrics.sites = {
-                site: SiteScore(accuracy=score.accuracy, records=score.records)
-                for site, score in sorted(scores.items())
-            }
+            metrics.tested_at, metrics.sites = "sites", _summaries(scores)
+        is_personal = experiment.personal.epochs is not None and state.round == experiment.rounds
+        if is_personal and (scores := await self._scores("fine-tune", state)):
+            metrics.personal_accuracy = pooled(scores.values()).accuracy
+            metrics.personal = _summaries(scores)
+
+    async def _scores(self, kind: Kind, state: GlobalState) -> dict[str, Score]:
+        model, collector = await self._model_payloads(state.delivered), ScoreCollector()
+        phase = self._population.phase(kind, state.round, self._population.scorers())
+        states = partial(_for_each, "state", state.clients)
+        await self._dispatcher.gather(phase, collector, model, states)
+        return collector.scores
 
     async def _record(self, recorder: Recorder, state: GlobalState, metrics: RoundMetrics) -> None:
         """Start storing this round once the last is stored, so a crash costs little."""
@@ -143,26 +173,11 @@ class Coordinator:
         self._recorded = loop.run_in_executor(self._recording, recorder.record, state, metrics)
         self._recorded.add_done_callback(stop_on_error)
 
-    async def _shipment(self, weights: FlatTensors) -> Payload:
-        if not self._shipped or self._shipped[0] is not weights:
-            self._shipped = None  # frees the last one first
-            self._shipped = weights, await self._dispatcher.compute(Payload, "model", weights)
-        return self._shipped[1]
-
-    def _starting_state(self, model: torch.nn.Module) -> GlobalState:
-        initial = pack(model.state_dict())
-        if size_of(initial.layout) > limits.MODEL_BYTES // 2:  # a worker's sum is twice as large
-            raise InputError(f"The model is past the limit of {limits.MODEL_BYTES // 2:,} bytes.")
-        if self._experiment.aggregate.scaffold:
-            check_room(initial, self._experiment.partition.clients)
-        stored = self._folder.checkpoints.newest()
-        if stored and (difference := layout_difference(initial.layout, stored.weights.layout)):
-            raise ConflictError(
-                f"The model has changed since the run in {self._folder.path} began: {difference}."
-            )
-        if stored:
-            log.info("Resuming after round %d.", stored.round)
-        return stored or GlobalState(0, initial)
+    async def _model_payloads(self, weights: FlatTensors) -> list[Payload]:
+        if not self._sent or self._sent[0] is not weights:
+            self._sent = None  # frees the last one first
+            self._sent = weights, await self._dispatcher.compute(Payload, "model", weights)
+        return [*self._base, self._sent[1]]
 
     def _explained(self, error: DivergedError) -> DivergedError:
         text = str(error)
@@ -171,3 +186,16 @@ class Coordinator:
         if kept := self._folder.checkpoints.rounds():
             text += f" The last good checkpoint, of round {kept[-1]}, is kept."
         return DivergedError(text)
+
+
+def _for_each(name: str, tensors: Mapping[str, Tensors], clients: Sequence[str]) -> list[Payload]:
+    """A payload with the tensors of each of a task's clients, if there are any."""
+    joined = join_groups({str(n): tensors.get(client, {}) for n, client in enumerate(clients)})
+    return [Payload(name, pack(joined))] if joined else []
+
+
+def _summaries(scores: Mapping[str, Score]) -> dict[str, SiteScore]:
+    return {
+        client: SiteScore(accuracy=score.accuracy, records=score.records)
+        for client, score in sorted(scores.items())
+    }

@@ -1,6 +1,6 @@
 """Evaluates and stores each round. It runs on its own thread, while the next round trains."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median_high
 
 from torch import nn
@@ -11,7 +11,9 @@ from fedmix_common.errors import DivergedError
 from fedmix_common.evaluation import evaluate
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.advice import likely_cause
-from fedmix_common.tensors.codec import unpack
+from fedmix_common.seeds import random_for
+from fedmix_common.tasks import Score, pooled
+from fedmix_common.tensors.codec import split_groups, unpack
 from fedmix_server.rounds.collapse import CollapseWatch
 from fedmix_server.state import GlobalState
 from fedmix_server.storage.metrics import RoundMetrics
@@ -26,16 +28,19 @@ class Recorder:
         model: nn.Module,
         schema: DataSchema,
         test: Subset | None,
+        clients: Sequence[str],
         on_round: Callable[[RoundMetrics], None],
     ) -> None:
+        self._clients = clients
         self._experiment = experiment
         self._folder = folder
         self._model = model
         self._schema = schema
-        self._test = test
+        self._local = {name: model.state_dict()[name].clone() for name in folder.info().local}
+        self._test = None if self._local and experiment.is_sites_run else test  # no model is here
         self._on_round = on_round
         guessing = 1 / len(schema.classes)
-        if test:
+        if self._test and test:
             guessing = int(test.records.y[test.rows].bincount().max()) / len(test)
         self._guessing = guessing
         self._watch = CollapseWatch(experiment, guessing)
@@ -73,8 +78,12 @@ class Recorder:
         self._watch.observe(metrics.round, accuracy)
 
     def _evaluate(self, state: GlobalState, test: Subset, metrics: RoundMetrics) -> None:
-        self._model.load_state_dict(unpack(state.delivered))
-        score = evaluate(self._model, self._schema, test)
+        self._model.load_state_dict(unpack(state.delivered), strict=False)
+        score = (
+            self._score_of_clients(state, test)
+            if self._local
+            else evaluate(self._model, self._schema, test)
+        )
         if not score.loss < float("inf"):
             raise DivergedError(
                 f"Training diverged in round {state.round}: the test loss is {score.loss}. "
@@ -84,3 +93,13 @@ class Recorder:
         metrics.test_records, metrics.tested_at = score.records, "coordinator"
         if state.round == self._experiment.rounds:
             self._folder.details.save_class_scores(state.round, score)
+
+    def _score_of_clients(self, state: GlobalState, test: Subset) -> Score:
+        """Their own models' mean score, at the cost of one: each gets a part of the test set."""
+        order = random_for(self._experiment.seed, "test parts").permutation(len(test))
+        parts, scores = test.rows[order].tensor_split(len(self._clients)), []
+        for client, rows in zip(self._clients, parts, strict=True):
+            own = split_groups(state.clients.get(client, {}))["local"]
+            self._model.load_state_dict(self._local | own, strict=False)
+            scores.append(evaluate(self._model, self._schema, Subset(test.records, rows)))
+        return pooled(scores)

@@ -13,6 +13,8 @@ from fedmix_common.data.records import Benchmark
 from fedmix_common.devices import open_device, use_threads
 from fedmix_common.errors import DivergedError, FedmixError, StorageError
 from fedmix_common.experiment import Experiment
+from fedmix_common.methods.catalogue import make_method
+from fedmix_common.methods.custom import MethodFile, tracing_mistakes
 from fedmix_common.models import ModelFactory
 from fedmix_common.wire.address import Address
 from fedmix_server.coordinator import Coordinator
@@ -30,7 +32,6 @@ from fedmix_server.storage.run_folder import REPORT_FILE, RunFolder
 from fedmix_server.trust.certificates import Identity
 from fedmix_server.trust.secrets import Secrets
 from fedmix_server.workers.dispatcher import Dispatcher
-from fedmix_server.workers.members import Members
 
 log = logging.getLogger("fedmix")
 
@@ -49,6 +50,7 @@ class ServerPlan:
     advertise: Address | None = None
     identity: Identity | None = None  # the user's own certificates
     factory: ModelFactory | None = None
+    method_file: MethodFile | None = None
     device: str = "auto"  # for evaluation
     threads: int = 1
     settle: float = 3.0  # seconds without a new worker before the run starts, and before it leaves
@@ -70,13 +72,13 @@ async def serve(plan: ServerPlan) -> None:
         computing = stack.enter_context(_thread(1))  # the initial weights can depend on the count
         recording = stack.enter_context(_thread(plan.threads))
         info = folder.info()
-        dispatcher = Dispatcher(info.id, Members(secrets, experiment.is_sites_run), computing)
+        dispatcher = Dispatcher(info.id, secrets, computing)
         population: Population = (
             BenchmarkPopulation(experiment, dispatcher, plan.benchmark, plan.settle)
             if plan.benchmark
             else SitesPopulation(experiment, dispatcher, folder, expected)
         )
-        servicer = Servicer(population, secrets, _platform_keeper(folder, experiment))
+        servicer = Servicer(population, secrets, info.method, _platform_keeper(folder, experiment))
         is_finished = folder.is_finished(experiment)
         if is_finished:
             dispatcher.say_farewell(None)
@@ -87,7 +89,9 @@ async def serve(plan: ServerPlan) -> None:
                 if not (folder.path / REPORT_FILE).exists():
                     await dispatcher.compute(plan.on_end, folder)
             else:
-                coordinator = Coordinator(population, folder, recording)
+                coordinator = Coordinator(
+                    population, make_method(experiment, plan.method_file), folder, recording
+                )
                 try:
                     await _train(plan, folder, coordinator, dispatcher, secrets, address)
                 except FedmixError as error:
@@ -126,7 +130,8 @@ async def _train(
         async with monitor.publishing(plan.on_status):
             if plan.benchmark:
                 await dispatcher.compute(folder.details.save_split, plan.benchmark)
-            await coordinator.run(plan.factory, device, on_round)
+            with tracing_mistakes(plan.method_file):
+                await coordinator.run(plan.factory, device, on_round)
     finally:
         companion.cancel()
 
@@ -149,7 +154,7 @@ async def _release(dispatcher: Dispatcher, not_before: Callable[[], float]) -> N
     """Stay until every worker has heard that the run is over."""
     clock = dispatcher.registry.clock
     give_up_at = clock() + _RELEASE_SECONDS
-    while clock() < not_before() or (dispatcher.members.present and clock() < give_up_at):
+    while clock() < not_before() or (dispatcher.registry.present and clock() < give_up_at):
         await asyncio.sleep(0.02)
 
 

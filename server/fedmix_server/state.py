@@ -1,7 +1,7 @@
 """The global model and what the coordinator carries with it from round to round."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ class GlobalState:
     velocity: dict[str, Tensor] = field(default_factory=dict)
     average: FlatTensors | None = None
     squares: dict[str, Tensor] = field(default_factory=dict)  # for Adam and Yogi
-    controls: dict[str, Tensor] = field(default_factory=dict)  # for SCAFFOLD, by client
+    server: dict[str, Tensor] = field(default_factory=dict)  # the method's
+    clients: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # in a benchmark
 
     @property
     def delivered(self) -> FlatTensors:
@@ -51,7 +52,14 @@ def advance(
             new[name] += step.sub_(change)
             if square is not None:
                 squares[name] = square
-    return GlobalState(state.round + 1, aggregated, velocity, average, squares, state.controls)
+    return replace(
+        state,
+        round=state.round + 1,
+        weights=aggregated,
+        velocity=velocity,
+        average=average,
+        squares=squares,
+    )
 
 
 def _averaged(state: GlobalState, weights: FlatTensors, decay: float) -> FlatTensors | None:

@@ -3,10 +3,10 @@
 from functools import partial
 
 import torch
+from fedmix_client.engines.trainer import Trainer
 from torch import nn
 
 from fedmix_client.engines.replica import Job
-from fedmix_client.engines.trainer import Trainer
 from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment.loading import from_keys

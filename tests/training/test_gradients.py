@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from fedmix_common.methods.mix_point import MixPoint
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from fedmix_client.means.averaging import make_means
 from fedmix_common.methods.losses import EXPANSIONS, fedmix_loss
-from fedmix_common.methods.mix_point import MixPoint
 from fedmix_common.methods.targets import mixed_targets
 from fedmix_common.models import resolve_factory
 from fedmix_common.tangent import Lineariser

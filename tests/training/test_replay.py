@@ -9,6 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from fedmix_client.engines.steps import Steps
+from fedmix_client.engines.trainer import Trainer
+from fedmix_common.methods.mix_point import cut_for
 from torch import nn
 
 from fedmix_client.engines.device_cache import DeviceCache
@@ -17,12 +20,9 @@ from fedmix_client.engines.replay.batch_feeder import BatchFeeder
 from fedmix_client.engines.replay.screening import Unrepeatable
 from fedmix_client.engines.replay.tape import Tape
 from fedmix_client.engines.replica import Job
-from fedmix_client.engines.steps import Steps
-from fedmix_client.engines.trainer import Trainer
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.experiment.loading import from_keys
 from fedmix_common.methods.losses import EXPANSIONS
-from fedmix_common.methods.mix_point import cut_for
 from fedmix_common.methods.mixing import Mixing
 from fedmix_common.methods.targets import Targets
 from fedmix_common.models import build_model

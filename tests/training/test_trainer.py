@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from fedmix_client.engines.divergence import check_losses
+from fedmix_client.engines.trainer import Interrupted
 from torch import nn
 from torch.nn import functional as F
 
 from fedmix_client.engines import batches
-from fedmix_client.engines.divergence import check_losses
 from fedmix_client.engines.replica import Job
-from fedmix_client.engines.trainer import Interrupted
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment.loading import from_keys

@@ -1,8 +1,9 @@
-"""Records made ready for the model, many batches at a time, so that a step only slices them."""
+"""A client's records, shuffled and made ready for the model, many batches at a time."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,66 +13,75 @@ from torch.nn import functional
 from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.devices import to_device
+from fedmix_common.experiment.learning import Train
+from fedmix_common.methods.blocks import Block
+from fedmix_common.tasks import task_of
 
 _VALUES_A_BLOCK = 2**20
 
 
-@dataclass(frozen=True)
-class Block:
-    positions: Tensor  # in the client's share
-    batches: list[slice]  # of `positions`
+@dataclass
+class LocalBatches:
+    blocks: Callable[[], Iterator[Block]]
+    count: int
+    between: Callable[[], None]
+    full_size: int = 0  # of the batches that are coming now
 
-    def runs(self, longest: int) -> Iterator[tuple[slice, slice]]:
-        """Neighbouring batches of one size: which batches they are, and which rows."""
-        first = 0
-        for _, equal in groupby(self.batches, key=lambda batch: batch.stop - batch.start):
-            end = first + len(list(equal))
-            for start in range(first, end, longest):
-                stop = min(end, start + longest)
-                yield (
-                    slice(start, stop),
-                    slice(self.batches[start].start, self.batches[stop - 1].stop),
-                )
-            first = end
+    def __len__(self) -> int:
+        return self.count
 
-
-def batch_edges(count: int, batch_size: int, fewest: int) -> list[int]:
-    """A last batch below `fewest` joins the one before."""
-    edges = [*range(0, count, batch_size), count]
-    if count > batch_size and 0 < count % batch_size < fewest:
-        del edges[-2]
-    return edges
-
-
-def epoch_blocks(
-    count: int, batch_size: int, width: int, rng: np.random.Generator, fewest: int, scale: int = 1
-) -> Iterator[Block]:
-    """Shuffle records of `width` values, and cut them into batches. `scale` enlarges blocks."""
-    order = torch.from_numpy(rng.permutation(count))
-    edges = batch_edges(count, batch_size, fewest)
-    batches_a_block = max(1, scale * _VALUES_A_BLOCK // (batch_size * width))
-    for first in range(0, len(edges) - 1, batches_a_block):
-        own = edges[first : first + batches_a_block + 1]
-        batches = [slice(start - own[0], stop - own[0]) for start, stop in pairwise(own)]
-        yield Block(order[own[0] : own[-1]], batches)
+    def __iter__(self) -> Iterator[tuple[Tensor, Any]]:
+        for block in self.blocks():
+            self.full_size = block.full_size
+            for batch in block:
+                self.between()
+                yield batch
 
 
 @dataclass(frozen=True)
-class Preparer:
+class Reader:
     schema: DataSchema
     device: torch.device
     augment: bool
 
     def __call__(
-        self, share: Subset, positions: Tensor, rng: np.random.Generator
+        self, subset: Subset, positions: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        """The model's inputs and the one-hot labels, on the device."""
-        records, rows = share.records, share.rows[positions]
+        """The model's inputs and the targets, on the device."""
+        records, rows = subset.records, subset.rows[positions]
         stored = records.x[to_device(rows, records.x.device)]
         x = self.schema.standardise(to_device(stored, self.device))
-        labels = functional.one_hot(records.y[rows], len(self.schema.classes))
         x = crop_and_flip(x, rng) if self.augment else x
-        return x.contiguous(), to_device(labels.float(), self.device)
+        return x.contiguous(), to_device(records.y[rows], self.device)
+
+
+def batch_sizes(records: int, batch_size: int, fewest: int) -> list[int]:
+    """Of one epoch. A last batch below `fewest` joins the one before."""
+    sizes, rest = [batch_size] * (records // batch_size), records % batch_size
+    if sizes and rest < fewest:
+        return [*sizes[:-1], batch_size + rest]
+    return [*sizes, rest]
+
+
+def count_batches(records: int, train: Train, fewest: int) -> int:
+    return train.steps or train.epochs * len(batch_sizes(records, train.batch_size, fewest))
+
+
+def draw_blocks(
+    subset: Subset, train: Train, fewest: int, read: Reader, rng: np.random.Generator, scale: int
+) -> Iterator[Block]:
+    """Epoch after epoch, until the round has its batches. `scale` enlarges blocks."""
+    width = math.prod(read.schema.input_shape) + task_of(read.schema).outputs
+    batches_a_block = max(1, scale * _VALUES_A_BLOCK // (train.batch_size * width))
+    left = count_batches(len(subset), train, fewest)
+    while left:
+        order = torch.from_numpy(rng.permutation(len(subset)))
+        epoch = batch_sizes(len(subset), train.batch_size, fewest)[:left]
+        left -= len(epoch)
+        for first in range(0, len(epoch), batches_a_block):
+            sizes = epoch[first : first + batches_a_block]
+            positions, order = order[: sum(sizes)], order[sum(sizes) :]
+            yield Block(*read(subset, positions, rng), sizes, train.batch_size, positions)
 
 
 def crop_and_flip(images: Tensor, rng: np.random.Generator) -> Tensor:

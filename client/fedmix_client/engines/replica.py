@@ -1,191 +1,162 @@
-"""One copy of the model, on which one client at a time trains."""
+"""One copy of the model, and one client's round on it."""
 
-import math
-from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedmix_client.engines.batches import Block, Preparer, batch_edges, epoch_blocks
-from fedmix_client.engines.divergence import check_losses
-from fedmix_client.engines.replay import Verdicts
-from fedmix_client.engines.steps import Steps
-from fedmix_client.engines.stream import Stream
+from fedmix_client.engines.batches import LocalBatches, Reader, count_batches, draw_blocks
+from fedmix_client.engines.loss_log import LossLog
+from fedmix_client.engines.optimisers import make_optimiser
 from fedmix_client.engines.weights import copy_by_name, tensors_of
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.devices import to_device
+from fedmix_common.evaluation import evaluate
 from fedmix_common.experiment import Experiment
-from fedmix_common.methods.mix_point import HiddenMixPoint, cut_for
-from fedmix_common.methods.mixing import METHODS, Mixing, Surroundings
-from fedmix_common.methods.rehearsal import Rehearsal
-from fedmix_common.methods.targets import mixed_targets, plain_targets
-from fedmix_common.models.layers import frozen_layers
+from fedmix_common.experiment.learning import Train
+from fedmix_common.methods.base import Method
+from fedmix_common.methods.context import ClientContext, Loss, Tensors
+from fedmix_common.methods.custom import as_tensors
+from fedmix_common.models.layers import batch_norms, frozen_layers
+from fedmix_common.models.trainable import start_training
 from fedmix_common.seeds import derive_seed, random_for, seed_torch
+from fedmix_common.tasks import task_of
 
 # BatchNorm over fewer records can divide by almost zero, and one such step ruins a ResNet.
 _FEWEST_FOR_STATISTICS = 5
-_SMOOTHING = 0.01  # the share of a class that a client lacks
-_STEPS_UNREAD = 250  # reading losses waits for a GPU, so it is done seldom
+_RECORDS_FOR_A_LOSS = 256
+
+
+class Interrupted(Exception):
+    """The task was withdrawn, so training stopped between two steps."""
 
 
 @dataclass(frozen=True)
 class Job:
     client: str
     round: int
-    share: Subset
+    subset: Subset
+    method: Method
+    train: Train  # for the batches
+    lr: float
     pool: Means | None = None
-    everyone: Mapping[str, Subset] | None = None
-    drift: Mapping[str, Tensor] | None = None  # SCAFFOLD's move of each parameter, over the round
+    others: dict[str, Subset] = field(default_factory=dict)
+    state: Tensors = field(default_factory=dict)
+    local: Tensors = field(default_factory=dict)  # the client's own part of the model
+    message: Tensors = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Trained:
-    state: Mapping[str, Tensor]  # the live model's, so valid until more is trained
+    model: nn.Module  # the live one, so valid until more is trained
     loss: float  # the objective's mean over the steps
+    state: Tensors
+    extras: Tensors
 
 
-Training = Generator[Trained | None, None, None]  # None between steps, and the result at the end
-
-
-class Lane:
+class Replica:
     def __init__(
-        self,
-        experiment: Experiment,
-        schema: DataSchema,
-        model: nn.Module,
-        precision: str,
-        verdicts: Verdicts | None,
-        at_once: int,
+        self, experiment: Experiment, schema: DataSchema, model: nn.Module, precision: str
     ) -> None:
-        self._experiment, self._schema, self.model = experiment, schema, model
-        self._at_once = at_once  # steps
-        self._device = next(model.parameters()).device
-        self.cut = cut_for(experiment, schema, model)
-        self.steps = Steps(experiment, self.cut, precision, verdicts)
-        self.stream = Stream(self._device)
-        self._prepare = Preparer(schema, self._device, experiment.train.augment)
-        self._frozen = list(frozen_layers(model))
-        self._batch_norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
+        self.experiment, self.schema, self.model = experiment, schema, model
+        self.precision, self.task = precision, task_of(schema)
+        self.device = next(model.parameters()).device
+        self.optimiser = make_optimiser(model, experiment.train, experiment.method.mu)
+        self.class_counts = torch.zeros(self.task.outputs, device=self.device)  # a replay reads it
+        self._frozen, self._batch_norms = list(frozen_layers(model)), batch_norms(model)
+        self._is_trained = [(own, own.requires_grad) for own in model.parameters()]
         fewest = min(_FEWEST_FOR_STATISTICS, experiment.train.batch_size)
-        self._fewest = fewest if self._batch_norms else 1
+        self.fewest_records = fewest if self._batch_norms else 1  # in a batch
 
     def restore(self, weights: Mapping[str, Tensor]) -> None:
         copy_by_name(tensors_of(self.model), weights)
 
-    def train(self, job: Job, weights: Mapping[str, Tensor]) -> Training:
-        """Advance it only inside `self.stream`. The result does not depend on earlier work."""
-        self.stream.follow()
-        self.restore(weights)
-        self.model.train()
-        for layer in self._frozen:
-            layer.eval()
-        if len(job.share) < self._fewest or self._experiment.train.batch_size == 1:
+    def reset_for(self, job: Job, weights: Mapping[str, Tensor]) -> None:
+        """Leave nothing of the last client."""
+        self.restore({**weights, **job.local})
+        for parameter, is_trained in self._is_trained:
+            parameter.requires_grad_(is_trained)
+        start_training(self.model, self._frozen)
+        if len(job.subset) < self.fewest_records or job.train.batch_size == 1:
             for layer in self._batch_norms:
                 layer.eval()
-        losses: list[float] = []
-        unread, count = [], 0
-        for taken in self._take_steps(job):
-            unread.append(taken)
-            count += taken.numel()
-            if count >= _STEPS_UNREAD:
-                losses += yield from self._read(unread, job)
-                unread, count = [], 0
-            yield None
-        with torch.no_grad():  # no loss has seen the last step's result
-            trained: list[Tensor] = [own for own in self.model.parameters() if own.requires_grad]
-            zero_if_finite = 0 * torch.stack(torch._foreach_norm(trained, 1)).sum()
-        losses += (yield from self._read([*unread, zero_if_finite], job))[:-1]
-        yield Trained(self.model.state_dict(), math.fsum(losses) / max(1, len(losses)))
+        self.optimiser.start(job.lr)
+        counts = self.task.counts(job.subset.records.y[job.subset.rows])
+        self.class_counts.copy_(to_device(counts, self.device))
+        seed_torch(derive_seed(self.experiment.seed, "train", job.round, job.client), self.device)
 
-    def _read(self, losses: list[Tensor], job: Job) -> Generator[None, None, list[float]]:
-        arriving = torch.hstack(losses).to("cpu", non_blocking=True)
-        while self.stream.is_busy():
-            yield None  # other lanes are fed meanwhile
-        values = arriving.tolist()
-        check_losses(values, self._experiment, job.client, job.round)
-        return values
+    def arithmetic(self) -> AbstractContextManager[object]:
+        if self.precision == "bf16":
+            # A cast that was cached while a partner was encoded would carry no gradient.
+            return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        return nullcontext()
 
-    def _take_steps(self, job: Job) -> Iterator[Tensor]:
-        experiment, mixing, log_prior = self._experiment, self._mixing(job), self._log_prior(job)
-        self.steps.start(job.round, mixing)
-        rng = random_for(experiment.seed, "batches", job.round, job.client)
-        seed_torch(derive_seed(experiment.seed, "train", job.round, job.client), self._device)
-        rehearsal, (weights, nudges) = self._rehearsal(job), self._nudges(job)
-        is_hidden = isinstance(self.cut, HiddenMixPoint)
-        for block in self._blocks(len(job.share), rng):
-            x, labels = self._prepare(job.share, block.positions, rng)
-            if extended := rehearsal and rehearsal.extend(block, x, labels):
-                block, x, labels = extended.block, extended.x, extended.labels
-            targets = plain_targets(labels, log_prior)
-            if mixing:
-                foreign, foreign_labels = mixing.draw(block)
-                targets = mixed_targets(labels, foreign_labels, experiment.method.lam, log_prior)
-            targets = extended.weighted(targets) if extended else targets
-            for batches, rows in block.runs(1 if nudges or is_hidden else self._at_once):
-                count = batches.stop - batches.start
-                if mixing:
-                    partners = foreign[rows if len(foreign) == len(x) else batches]
-                    yield self.steps.mixed(x[rows], partners, targets.take(rows), count)
-                if not mixing or is_hidden:
-                    yield self.steps.plain(x[rows], targets.take(rows), count)
-                if nudges:
-                    torch._foreach_add_(weights, nudges)
 
-    def _rehearsal(self, job: Job) -> Rehearsal | None:
-        if not (self._experiment.means.rehearse and job.pool):
-            return None
-        rng = random_for(self._experiment.seed, "rehearsal", job.round, job.client)
-        return Rehearsal(self._experiment, job.pool, self._device, rng)
+class LocalRound:
+    """What a method is given to train one client with, and what comes of it."""
 
-    def _nudges(self, job: Job) -> tuple[list[Tensor], list[Tensor]]:
-        """The trained weights, and each one's share of the drift for one batch."""
-        train, drift = self._experiment.train, job.drift
-        if not drift:
-            return [], []
-        batches = train.epochs * (
-            len(batch_edges(len(job.share), train.batch_size, self._fewest)) - 1
-        )
-        weights = {
-            name: own.detach() for name, own in self.model.named_parameters() if own.requires_grad
-        }
-        return list(weights.values()), [
-            torch.empty_like(own).copy_(to_device(drift[name], self._device)).div_(batches)
-            for name, own in weights.items()
-        ]
-
-    def _mixing(self, job: Job) -> Mixing | None:
-        method, rehearses = self._experiment.method, self._experiment.means.rehearse
-        around = Surroundings(
-            client=job.client,
-            share=job.share,
+    def __init__(
+        self,
+        replica: Replica,
+        job: Job,
+        weights: Mapping[str, Tensor],
+        step: Callable[[Replica, ClientContext, Loss, Tensor, Any], Tensor],
+        interrupted: Callable[[], bool],
+        block_scale: int = 1,
+    ) -> None:
+        replica.reset_for(job, weights)
+        self._replica, self._job, self._step, self._interrupted = replica, job, step, interrupted
+        self.losses = LossLog(replica.experiment, job.client, job.round)
+        read = Reader(replica.schema, replica.device, job.train.augment)
+        self.client = ClientContext(
+            task=replica.task,
+            class_counts=replica.class_counts,
+            name=job.client,
+            round=job.round,
+            lr=job.lr,
+            records=len(job.subset),
             pool=job.pool,
-            everyone=job.everyone,
-            expand=method.expand,
-            cut=self.cut,
-            prepare=self._prepare,
-            mean_per_record=bool(self._batch_norms),  # it would cancel what a whole batch shares
-            rng=random_for(self._experiment.seed, "mixing", job.round, job.client),
+            state={name: own.to(replica.device, copy=True) for name, own in job.state.items()},
+            message={name: to_device(own, replica.device) for name, own in job.message.items()},
+            optimiser=replica.optimiser,
+            step=self._logged_step,
+            random=lambda purpose: random_for(
+                replica.experiment.seed, purpose, job.round, job.client
+            ),
+            subsets=ChainMap({job.client: job.subset}, job.others),
+            read=read,
         )
-        return METHODS[method.name](around) if method.lam or rehearses else None
+        rng, fewest = self.client.random("batches"), replica.fewest_records
+        draw = partial(draw_blocks, job.subset, job.train, fewest, read, rng, block_scale)
+        self.batches = LocalBatches(
+            lambda: job.method.prepare_blocks(replica.model, draw(), self.client),
+            count_batches(len(job.subset), job.train, fewest),
+            self._between_batches,
+        )
 
-    def _blocks(self, count: int, rng: np.random.Generator) -> Iterator[Block]:
-        train = self._experiment.train
-        width = math.prod(self._schema.input_shape) + len(self._schema.classes)
-        scale = 4 if self._at_once > 1 else 1
-        for _ in range(train.epochs):
-            yield from epoch_blocks(count, train.batch_size, width, rng, self._fewest, scale)
+    def finish(self, extras: object) -> Trained:
+        model, subset = self._replica.model, self._job.subset
+        loss = self.losses.mean(self._replica.optimiser.weights)
+        if loss is None:  # the method took its steps by itself
+            sample = Subset(subset.records, subset.rows[:: len(subset) // _RECORDS_FOR_A_LOSS + 1])
+            loss = evaluate(model, self._replica.schema, sample).loss
+        state = as_tensors(self.client.state, "train", "client.state")
+        extras = as_tensors({} if extras is None else extras, "train", "its result")
+        return Trained(model, loss, state, extras)
 
-    def _log_prior(self, job: Job) -> Tensor | None:
-        """How far the client's classes are from the federation's, or else from equal shares."""
-        experiment = self._experiment
-        if not experiment.train.logit_adjust or (experiment.shares_means and not job.pool):
-            return None
-        counts = job.share.records.y[job.share.rows].bincount(minlength=len(self._schema.classes))
-        ratio = counts / len(job.share) + _SMOOTHING
-        if job.pool and job.pool.prior is not None:
-            ratio /= job.pool.prior + _SMOOTHING
-        return to_device(ratio.log(), self._device)
+    def _logged_step(self, loss_of: Loss, x: Tensor, y: Any) -> Tensor:
+        loss = self._step(self._replica, self.client, loss_of, x, y)
+        self.losses.add(loss)
+        return loss
+
+    def _between_batches(self) -> None:
+        if self._interrupted():
+            raise Interrupted
+        if self.losses.is_due:
+            self.losses.read()

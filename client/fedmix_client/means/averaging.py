@@ -8,55 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmix_common.data.records import Means, Records, Subset
+from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
-from fedmix_common.errors import InputError
-from fedmix_common.seeds import random_for
+from fedmix_common.tasks import Task, task_of
 
 GroupSize = int | Literal["all"]
 Grouping = Literal["random", "class"]
 Encode = Callable[[Tensor], Tensor]
 
 _VALUES_A_BATCH = 2**18
-
-
-def make_means(
-    x: Tensor,
-    y: Tensor,
-    num_classes: int,
-    group_size: GroupSize = "all",
-    *,
-    grouping: Grouping = "random",
-    seed: int = 0,
-    num_symbols: int | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The mean input and the mean one-hot label of each group of records.
-
-    `x` holds the model's inputs and `y` class indices. For tokens, give `num_symbols`: a mean
-    input is then each position's token frequencies.
-    """
-    x, y = torch.as_tensor(x).detach(), torch.as_tensor(y)
-    check_labels(x, y)
-    if not 0 <= int(y.min()) <= int(y.max()) < num_classes:
-        raise InputError(f"y must hold class indices from 0 to {num_classes - 1}.")
-    if group_size != "all" and not (isinstance(group_size, int | np.integer) and group_size > 0):
-        raise InputError(f'group_size must be "all" or a positive integer, not {group_size!r}.')
-    if grouping not in ("random", "class"):
-        raise InputError(f'grouping must be "random" or "class", not {grouping!r}.')
-    subset = Subset(Records(x, y.long().cpu()), torch.arange(len(y)))
-    groups = draw_groups(subset.records.y, group_size, grouping, random_for(seed, "groups"))
-    encode = _tokens(num_symbols) if num_symbols else torch.as_tensor
-    mean_x, mean_y = _average(subset, groups, num_classes, encode)
-    dtype = x.dtype if x.is_floating_point() else torch.float32
-    return mean_x.to(x.device, dtype), mean_y.to(x.device, dtype)
-
-
-def check_labels(x: Tensor, y: Tensor) -> None:
-    if y.dim() != 1 or y.is_floating_point() or y.shape != x.shape[:1] or not len(y):
-        raise InputError(
-            "x must hold at least one record, and y one integer class index for each, but x is "
-            f"{tuple(x.shape)} and y is {tuple(y.shape)} of {y.dtype}."
-        )
 
 
 def draw_groups(
@@ -96,31 +56,32 @@ def average_groups(
     subset: Subset, groups: list[Tensor], schema: DataSchema, encode: Encode | None = None
 ) -> Means:
     """Each group's mean model input, or the mean of what `encode` makes of those inputs."""
-    classes = len(schema.classes)
-    then = encode or (_tokens(classes) if schema.kind == "text" else torch.as_tensor)
-    mean_x, mean_y = _average(subset, groups, classes, lambda x: then(schema.standardise(x)))
+    then = encode or (
+        frequencies(len(schema.classes)) if schema.kind == "text" else torch.as_tensor
+    )
+    mean_x, mean_y = average(subset, groups, task_of(schema), lambda x: then(schema.standardise(x)))
     return Means(mean_x.float(), mean_y.float())
 
 
-def _tokens(symbols: int) -> Encode:
+def frequencies(symbols: int) -> Encode:
     return lambda tokens: functional.one_hot(tokens.long(), symbols)
 
 
-def _average(
-    subset: Subset, groups: list[Tensor], classes: int, encode: Encode
+def average(
+    subset: Subset, groups: list[Tensor], task: Task, encode: Encode
 ) -> tuple[Tensor, Tensor]:
     stored = subset.records.x
     shape = encode(stored.new_zeros(1, *stored.shape[1:])).shape[1:]
     sum_x = torch.zeros(len(groups), *shape, dtype=torch.float64)
-    sum_y = torch.zeros(len(groups), classes, dtype=torch.float64)
+    sum_y = torch.zeros(len(groups), task.outputs, dtype=torch.float64)
     if not groups:
         return sum_x, sum_y
     sizes = torch.tensor([len(group) for group in groups])
     positions, order = torch.cat(groups).sort()  # read in stored order
     owners = torch.repeat_interleave(sizes)[order]
-    batch = max(1, _VALUES_A_BATCH // max(shape.numel(), stored.shape[1:].numel(), classes))
+    batch = max(1, _VALUES_A_BATCH // max(shape.numel(), stored.shape[1:].numel(), task.outputs))
     for some, owner in zip(positions.split(batch), owners.split(batch), strict=True):
         records = subset.take(some)
         sum_x.index_add_(0, owner, encode(records.x).cpu().double())
-        sum_y.index_add_(0, owner, functional.one_hot(records.y, classes).double())
+        sum_y.index_add_(0, owner, task.encode(records.y).double())
     return sum_x.div_(sizes.view(-1, *[1] * len(shape))), sum_y.div_(sizes[:, None])

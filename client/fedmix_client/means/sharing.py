@@ -5,10 +5,12 @@ import torch
 from torch import Tensor
 
 from fedmix_client.means.averaging import Encode, average_groups, draw_groups
+from fedmix_client.means.privacy import private_means
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
 from fedmix_common.seeds import random_for
+from fedmix_common.tasks import task_of
 
 
 def release_means(
@@ -17,24 +19,23 @@ def release_means(
     client: str,
     round_number: int,
     subset: Subset,
-    encode: Encode | None,
-    groups: list[Tensor] | None,
-    secret: np.random.Generator | None,
+    encode: Encode | None = None,
+    groups: list[Tensor] | None = None,
 ) -> Means:
+    """A site gives its own `groups`."""
     rules = experiment.means
     if groups is None:
         # The same groups in every round: differences between groupings would expose records.
         rng = random_for(experiment.seed, "groups", 0, client)
         groups = draw_groups(subset.records.y[subset.rows], rules.group_size, rules.grouping, rng)
-        rng = secret or random_for(experiment.seed, "noise", round_number, client)
+        # Input means are the same whichever round first asks for them, as after a resume.
+        rng = random_for(experiment.seed, "noise", round_number if encode else 0, client)
     else:
         # A site's noise cannot come from the seed, or the coordinator could subtract it.
-        rng = secret or np.random.default_rng()
+        rng = np.random.default_rng()
     if len(subset) < rules.cutoff:
         groups = []
     if rules.epsilon is not None and groups:
-        from fedmix_client.means.privacy import private_means
-
         means = private_means(subset, groups, schema, rules.epsilon, rules.delta, rng)
     else:
         means = average_groups(subset, groups, schema, encode)
@@ -51,7 +52,7 @@ def noise_pool(
     experiment: Experiment, schema: DataSchema, shape: tuple[int, ...], rng: np.random.Generator
 ) -> Means:
     """A pool that says nothing about anyone's data: Gaussian inputs with uniform labels."""
-    count, classes = 64, len(schema.classes)
+    count, classes = 64, task_of(schema).outputs
     x = _normal((count, *shape), rng)
     are_frequencies = schema.kind == "text" and not experiment.method.layer
     return Means(x.softmax(-1) if are_frequencies else x, torch.full((count, classes), 1 / classes))

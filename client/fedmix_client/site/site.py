@@ -1,7 +1,9 @@
 """One owner's private data in a run: what it trains on, and all that it tells of its records."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from fedmix_client.site.terms import (
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files import DataSource
 from fedmix_common.data.files.raw_dataset import Array, Request
+from fedmix_common.data.files.reading import with_reading_keys
 from fedmix_common.data.files.sources import read_dataset
 from fedmix_common.data.names import absent, listed
 from fedmix_common.data.records import Means, Records, Subset
@@ -42,9 +45,18 @@ class Site:
     test: Subset  # empty if it would hold fewer records than the floor
 
     def __init__(
-        self, data: DataSource, policy: SitePolicy, experiment: Experiment, *, dry: bool = False
+        self,
+        data: DataSource,
+        policy: SitePolicy,
+        experiment: Experiment,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        dry: bool = False,
     ) -> None:
-        """A `dry` site gives the same answers, but leaves the ledger as it is."""
+        """`settings` are the owner's reading keys. A `dry` site leaves the ledger as it is."""
+        if settings is not None:  # which of a workbook's sheets is read is not a coordinator's say
+            keys = with_reading_keys(experiment.data.model_copy(update={"sheet": None}), settings)
+            experiment = experiment.model_copy(update={"data": keys})
         self._policy, self._experiment = policy, experiment
         budget = budget_for(policy, experiment)
         if experiment.shares_means:

@@ -42,7 +42,7 @@ def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
     rows = _client_rows(corpus, experiment)
     schema = _with_statistics(corpus, np.concatenate(list(rows.values())))
     clients = {name: Subset(corpus.records, torch.from_numpy(part)) for name, part in rows.items()}
-    return Benchmark(schema, clients, test, _fingerprint(corpus.digest, schema, clients, test))
+    return Benchmark(schema, clients, test, {}, _fingerprint(corpus.digest, schema, clients, test))
 
 
 def _read(experiment: Experiment, path: Path | None) -> Corpus:

@@ -57,4 +57,5 @@ class Benchmark:
     schema: DataSchema
     clients: dict[str, Subset]  # all are shares of the same `Records`
     test: Subset
+    held_out: dict[str, Subset]  # each client's own test records, under `personal.epochs`
     fingerprint: str  # equal in two processes only if they hold the same records and split

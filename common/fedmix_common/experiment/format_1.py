@@ -18,5 +18,5 @@ def with_format_1_defaults(experiment: Experiment) -> Experiment:
         values.setdefault("means.rehearse", 0.0)
     if experiment.is_sites_run:
         majority = experiment.clients_per_round // 2 + 1
-        values.setdefault("sites.quorum", max(majority, experiment.least_updates))
+        values.setdefault("sites.quorum", max(majority, experiment.aggregate.least_updates))
     return from_keys(values)

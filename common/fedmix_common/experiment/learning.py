@@ -1,14 +1,20 @@
-"""The tables that say what a client computes: `[model]`, `[method]`, `[means]` and `[train]`."""
+"""The tables that say what a client computes, from `[model]` to `[personal]`."""
 
-from typing import Annotated, Literal
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, JsonValue, PositiveInt
 
 from fedmix_common.experiment.section import Only, Section
 
+if TYPE_CHECKING:
+    from fedmix_common.experiment.schema import Experiment
+
 MEAN_METHODS = ("naivemix", "fedmix")
 MIXING_METHODS = ("localmix", "globalmix", *MEAN_METHODS)
-_WITH_MEANS = Only("method.name", *MEAN_METHODS)
+_METHODS = ("fedavg", "fedprox", *MIXING_METHODS, "alone", "pooled")
+_WITH_MEANS = Only("method.name", *MEAN_METHODS, "custom")
 _MIXING = Only("method.name", *MIXING_METHODS)
 
 
@@ -29,8 +35,10 @@ class Model(Section):
 
 
 class Method(Section):
-    name: Literal["fedavg", "fedprox", "localmix", "naivemix", "fedmix", "globalmix"] = "fedmix"
-    """The local loss."""
+    name: str = Field("fedmix", pattern=rf"^({'|'.join(_METHODS)}|custom|.+\.py:[A-Za-z_]\w*)$")
+    """fedmix, fedavg, fedprox, naivemix, localmix, globalmix, alone, pooled or `FILE.py:CLASS`."""
+    options: Annotated[dict[str, JsonValue], Only("method.name", "custom")] = Field({})
+    """The arguments of your own method's class, as in `--set method.options.tau=0.5`."""
     lam: Annotated[float, _MIXING] = Field(0.05, ge=0, lt=1)
     """The weight of the foreign record or mean."""
     expand: Annotated[Literal["logits", "loss", "none"], Only("method.name", "fedmix")] = "logits"
@@ -39,6 +47,18 @@ class Method(Section):
     """The weight of the proximal term, for any method. It is 0.1 for `fedprox`."""
     layer: Annotated[str | None, _MIXING] = None
     """Mix the output of this named layer, not the input."""
+
+    @property
+    def is_custom(self) -> bool:
+        return self.name not in _METHODS
+
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if self.name == "fedprox" and not self.mu:
+            yield "fedprox needs method.mu above 0"
+        if self.name in ("globalmix", "pooled") and experiment.is_sites_run:
+            yield f"{self.name} reads other clients' records, so a sites run cannot use it"
+        if self.name == "globalmix" and experiment.partition.clients < 2:
+            yield "globalmix needs at least 2 clients"
 
 
 class Means(Section):
@@ -52,35 +72,84 @@ class Means(Section):
     """Standard deviation of Gaussian noise on the means. It gives no privacy guarantee."""
     fold: Annotated[int, _WITH_MEANS] = Field(1, ge=1)
     """The coordinator averages random groups of this many means."""
-    source: Annotated[Literal["pool", "own", "noise"], _WITH_MEANS] = "pool"
-    """What a client mixes with. `own` means and random `noise` are the paper's controls."""
-    rehearse: Annotated[float, _WITH_MEANS] = Field(0.0, ge=0)
+    source: Annotated[Literal["pool", "own", "noise", "none"], _WITH_MEANS] = "pool"
+    """What a client gets. `own` and `noise` are controls. Your method at sites gets `none`."""
+    rehearse: Annotated[float, Only("method.name", *MEAN_METHODS)] = Field(0.0, ge=0)
     """The weight of means that join each batch as records. `tuned` sets 0.1 on public images."""
     epsilon: Annotated[float | None, _WITH_MEANS] = Field(None, gt=0)
     """The record-level differential privacy budget of the means."""
     delta: Annotated[float, _WITH_MEANS] = Field(1e-5, gt=0, lt=1)
     """The delta that goes with `epsilon`."""
 
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if self.rehearse and experiment.method.name in MEAN_METHODS:
+            yield from self.obstacles_to_rehearsal(experiment)
+        elif self.epsilon is not None:
+            if self.grouping == "class":
+                yield "means.epsilon needs groups that do not depend on the data: grouping = random"
+            if experiment.method.layer:
+                yield "means.epsilon covers one release, but hidden-state means go every round"
+            if experiment.data.source == "shakespeare":
+                yield "means.epsilon cannot protect overlapping text windows"
+
+    def obstacles_to_rehearsal(self, experiment: "Experiment") -> Iterator[str]:
+        if self.source != "pool":
+            yield 'means.rehearse needs means.source = "pool"'
+        elif self.group_size == "all" and "group_size" in self.model_fields_set:
+            yield "means.rehearse needs a pool of many means: set means.group_size, such as to 10"
+        if experiment.method.layer or experiment.data.source == "shakespeare":
+            yield "means.rehearse needs means of inputs, not of hidden states or text"
+        if self.epsilon or self.noise:
+            yield "means.rehearse would amplify the noise on the means: set it to 0"
+        if experiment.method.expand == "loss":
+            yield 'means.rehearse does not combine with method.expand = "loss"'
+
 
 class Train(Section):
     epochs: int = Field(2, ge=1)
     """Passes over a client's records in a round."""
+    steps: int | None = Field(None, ge=1)
+    """A fixed number of batches for each client in a round, in place of `epochs`."""
     batch_size: int = Field(10, ge=1)
     """Records in a step."""
+    optimiser: Literal["sgd", "adamw"] = "sgd"
+    """Each client's optimiser. Its state starts from zero in each round."""
     lr: float = Field(0.01, gt=0)
-    """SGD's learning rate in the first round."""
-    lr_decay: float = Field(0.999, gt=0, le=1)
+    """The learning rate, before the schedule lowers it. It is 0.001 for `adamw`."""
+    schedule: Literal["decay", "cosine"] = "decay"
+    """How the rate falls over the rounds. A `cosine` run cannot be extended."""
+    lr_decay: Annotated[float, Only("train.schedule", "decay")] = Field(0.999, gt=0, le=1)
     """The rate is multiplied by this after each round."""
-    momentum: float = Field(0.0, ge=0, lt=1)
-    """SGD's momentum, which starts from zero in each round."""
+    warmup: int = Field(0, ge=0)
+    """Rounds in which the rate first rises in equal steps to `lr`."""
+    momentum: Annotated[float, Only("train.optimiser", "sgd")] = Field(0.0, ge=0, lt=1)
+    """SGD's momentum."""
     weight_decay: float = Field(0.0, ge=0)
-    """SGD's L2 penalty."""
+    """SGD's L2 penalty, or AdamW's decoupled decay."""
     augment: bool = False
     """Crop and flip training images at random."""
-    logit_adjust: bool = False
+    logit_adjust: Annotated[bool, Only("method.name", *_METHODS)] = False
     """Shift the local-label term's logits by the log of the client's prior over the pool's."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The arithmetic of local training. `auto` is bf16 for heavy CNNs on CPUs built for it."""
+    engine: Literal["auto", "eager"] = "auto"
+    """`eager` forces the plain PyTorch loop. `auto` replays recorded steps where that is safe."""
 
-    def rate_in(self, round_number: int) -> float:
-        return self.lr * self.lr_decay ** max(0, round_number - 1)
+    def lr_in(self, round_number: int, rounds: int) -> float:
+        if round_number <= self.warmup:
+            return self.lr * round_number / self.warmup
+        elapsed = round_number - self.warmup - 1
+        if self.schedule == "cosine":
+            return self.lr * (1 + math.cos(math.pi * elapsed / (rounds - self.warmup))) / 2
+        return self.lr * self.lr_decay**elapsed
+
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if self.augment and experiment.data.source == "shakespeare":
+            yield "train.augment crops and flips images, and shakespeare is text"
+
+
+class Personal(Section):
+    epochs: int | None = Field(None, ge=0)
+    """If set, each client fine-tunes the final model for so long, and scores it on its own data."""
+    holdout: float = Field(0.2, gt=0, lt=1)
+    """In a benchmark, the share of each client's records that is then kept for that score."""

@@ -10,8 +10,15 @@ import tomli_w
 from pydantic import ValidationError
 
 from fedmix_common.errors import InputError
-from fedmix_common.experiment.schema import KEYS, TABLES, Experiment, Origin
-from fedmix_common.experiment.section import Only
+from fedmix_common.experiment.schema import (
+    KEYS,
+    OPTIONS,
+    TABLES,
+    Experiment,
+    Origin,
+    conditions_on,
+    spread_options,
+)
 
 _PRESETS = Path(__file__).parent / "presets"
 
@@ -35,6 +42,8 @@ def load_experiment(
     outdated = {key for key in inherited if _applies(key, inherited) and not _applies(key, merged)}
     if origin.preset == "demo" and merged.get("data.source") in ("files", "sites"):
         outdated |= origin.keys  # they suit the digits, and come with any command without a file
+    if merged.get("train.optimiser") == "adamw":
+        outdated |= origin.keys & {"train.lr"}  # a preset's rate is SGD's
     kept = {key: value for key, value in inherited.items() if key not in outdated}
     experiment = from_keys(kept | settings)
     experiment._origin = Origin(origin.preset, origin.keys.difference(outdated, settings))
@@ -60,7 +69,7 @@ def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
 def from_keys(values: Mapping[str, Any]) -> Experiment:
     """Validate values that are keyed by dotted names."""
     for key in values:
-        if key not in KEYS:
+        if key not in KEYS and not key.startswith(f"{OPTIONS}."):
             raise InputError(f"Unknown key {key}.{_suggestion(key, KEYS)}")
     try:
         return Experiment.model_validate(_nest(values))
@@ -90,7 +99,7 @@ def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
             values |= {f"{name}.{key}": item for key, item in value.items()}
         else:
             values[name] = value
-    return values
+    return spread_options(values)
 
 
 def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -103,9 +112,10 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for key in ("data.path", "model.weights"):
         if isinstance(values.get(key), str | Path):
             anchored[key] = absolute(values[key])
-    file, _, factory = str(values.get("model.name", "")).rpartition(":")
-    if file.endswith(".py"):
-        anchored["model.name"] = f"{absolute(file)}:{factory}"
+    for key in ("model.name", "method.name"):
+        file, _, name = str(values.get(key, "")).rpartition(":")
+        if file.endswith(".py"):
+            anchored[key] = f"{absolute(file)}:{name}"
     return anchored
 
 
@@ -122,21 +132,22 @@ def _read(source: str | Path) -> dict[str, Any]:
 
 
 def _applies(key: str, values: Mapping[str, Any]) -> bool:
-    marks = KEYS[key].metadata if key in KEYS else []
     if values.get("data.group"):
         values = {"partition.kind": "natural", **values}
     return all(
-        values.get(mark.key, KEYS[mark.key].default) in mark.values and _applies(mark.key, values)
-        for mark in marks
-        if isinstance(mark, Only)
+        mark.allows(values.get(mark.key, KEYS[mark.key].default)) and _applies(mark.key, values)
+        for mark in conditions_on(key)
     )
 
 
 def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for key, value in values.items():
-        table, _, name = key.rpartition(".")
-        (tables.setdefault(table, {}) if table else tables)[name] = value
+        *parents, name = key.split(".", 2)
+        table = tables
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        table[name] = value
     return tables
 
 

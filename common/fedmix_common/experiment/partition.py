@@ -1,10 +1,14 @@
 """The `[partition]` table."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
 from fedmix_common.experiment.section import Only, Section
+
+if TYPE_CHECKING:
+    from fedmix_common.experiment.schema import Experiment
 
 _SPLIT = Only(
     "data.source",
@@ -28,3 +32,12 @@ class Partition(Section):
     """Draw only owners with at most this many records."""
     records_per_client: Annotated[int | None, _SPLIT] = Field(None, ge=1)
     """Keep at most this many training records of each client."""
+
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if experiment.clients_per_round > self.clients:
+            yield (
+                f"clients_per_round ({experiment.clients_per_round}) is more than "
+                f"partition.clients ({self.clients})"
+            )
+        if self.max_records and self.min_records > self.max_records:
+            yield "partition.min_records is more than partition.max_records"

@@ -1,10 +1,14 @@
 """The tables that say how a round closes: `[aggregate]` and `[sites]`."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
 from fedmix_common.experiment.section import Only, Section
+
+if TYPE_CHECKING:
+    from fedmix_common.experiment.schema import Experiment
 
 _SITES = Only("data.source", "sites")
 
@@ -29,6 +33,18 @@ class Aggregate(Section):
     moving_average: float = Field(0.0, ge=0, lt=1)
     """Above 0, evaluate and deliver a moving average of the rounds' means, with this decay."""
 
+    @property
+    def least_updates(self) -> int:
+        return 1 if self.rule == "mean" else 3  # the median of two is their mean
+
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if experiment.updates_needed < self.least_updates:
+            yield f"aggregate.rule = {self.rule} needs at least 3 updates in every round"
+        if self.scaffold and (self.rule != "mean" or self.clip):
+            yield "aggregate.scaffold passes on every update, so it would undo a rule or clipping"
+        if self.scaffold and experiment.train.optimiser != "sgd":
+            yield "aggregate.scaffold reads gradients from SGD's steps, so it needs that optimiser"
+
 
 class Sites(Section):
     quorum: Annotated[int, _SITES] = Field(1, ge=1)
@@ -37,3 +53,7 @@ class Sites(Section):
     """Seconds that a quorum waits for the other sites, and that a failing site may keep trying."""
     same_units: Annotated[list[str] | Literal[True] | None, _SITES] = None
     """Columns that have the same units at all sites, however far they differ, or `true` for all."""
+
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if self.quorum > experiment.partition.clients:
+            yield f"sites.quorum is more than partition.clients ({experiment.partition.clients})"

@@ -8,11 +8,12 @@ from pydantic import BaseModel, Field, PrivateAttr, model_validator
 from pydantic.fields import FieldInfo
 
 from fedmix_common.experiment.data import Data
-from fedmix_common.experiment.learning import MEAN_METHODS, Means, Method, Model, Train
+from fedmix_common.experiment.learning import MEAN_METHODS, Means, Method, Model, Personal, Train
 from fedmix_common.experiment.partition import Partition
 from fedmix_common.experiment.rounds import Aggregate, Sites
 from fedmix_common.experiment.section import Only, Section
 
+OPTIONS = "method.options"
 _TUNED = {
     "train.weight_decay": 0.001,
     "aggregate.optimiser": "nesterov",
@@ -51,6 +52,7 @@ class Experiment(Section):
     means: Means = Means()
     train: Train = Train()
     aggregate: Aggregate = Aggregate()
+    personal: Personal = Personal()
     sites: Sites = Sites()
     _origin: Origin = PrivateAttr(Origin())
 
@@ -60,15 +62,19 @@ class Experiment(Section):
 
     @property
     def shares_means(self) -> bool:
-        return self.method.name in MEAN_METHODS and self.means.source == "pool"
+        return not self.unmet_condition("means.source") and self.means.source == "pool"
 
     @property
     def needs_every_site(self) -> bool:
         return self.sites.quorum == self.partition.clients
 
     @property
-    def least_updates(self) -> int:
-        return 1 if self.aggregate.rule == "mean" else 3  # the median of two is their mean
+    def updates_needed(self) -> int:
+        """The fewest with which a round may close."""
+        if self.method.name == "pooled":
+            return 1
+        quorum = self.sites.quorum if self.is_sites_run else self.clients_per_round
+        return min(quorum, self.clients_per_round)
 
     def is_evaluated(self, round_number: int) -> bool:
         return round_number % self.evaluate_every == 0 or round_number == self.rounds
@@ -79,23 +85,21 @@ class Experiment(Section):
 
     def unmet_condition(self, key: str) -> Only | None:
         """Why `key` has no meaning in this experiment, if it has none."""
-        for mark in KEYS[key].metadata:
-            if isinstance(mark, Only):
-                if self.value(mark.key) not in mark.values:
-                    return mark
-                return self.unmet_condition(mark.key)
+        for mark in conditions_on(key):
+            is_met = mark.allows(self.value(mark.key))
+            return self.unmet_condition(mark.key) if is_met else mark
         return None
 
     def resolved(self) -> dict[str, Any]:
         """Every key that applies and has a value, by its dotted name."""
         tables = self.model_dump(mode="json")
         values = {key: _look_up(tables, key) for key in KEYS if not self.unmet_condition(key)}
-        return {key: value for key, value in values.items() if value is not None}
+        return spread_options({key: value for key, value in values.items() if value is not None})
 
     def given(self) -> dict[str, Any]:
         """The keys that were set, as opposed to defaulted."""
         tables = self.model_dump(mode="json")
-        return {key: _look_up(tables, key) for key in KEYS if self._was_set(key)}
+        return spread_options({key: _look_up(tables, key) for key in KEYS if self._was_set(key)})
 
     def _was_set(self, key: str) -> bool:
         table, _, name = key.rpartition(".")
@@ -120,6 +124,10 @@ class Experiment(Section):
             self._default("partition.kind", "natural")
         if self.method.name == "fedprox":
             self._default("method.mu", 0.1)
+        if self.method.is_custom and self.is_sites_run:
+            self._default("means.source", "none")  # means leave a site only if they are asked for
+        if self.train.optimiser == "adamw":
+            self._default("train.lr", 0.001)
         if self.recipe == "tuned":
             for key, value in _TUNED.items():
                 self._default(key, value)
@@ -131,7 +139,7 @@ class Experiment(Section):
         if self.aggregate.optimiser in ("adam", "yogi"):
             self._default("aggregate.lr", 0.01)
             self._default("aggregate.momentum", 0.9)
-        if problems := list(self._contradictions()):
+        if problems := list(self.problems(self)):
             raise ValueError("; ".join(problems))
         return self
 
@@ -139,61 +147,31 @@ class Experiment(Section):
         """Means of small groups show more than one mean a client, so users' data must opt in."""
         return (
             self.data.source not in ("files", "sites")
-            and self.shares_means
+            and self.method.name in MEAN_METHODS
             and self.method.lam > 0
-            and not any(self._obstacles_to_rehearsal())
+            and not any(self.means.obstacles_to_rehearsal(self))
         )
 
-    def _contradictions(self) -> Iterator[str]:
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
         for key, about in KEYS.items():
             if (unmet := self.unmet_condition(key)) and self.value(key) != about.default:
                 yield f"{key} applies only when {unmet}"
-        if self.clients_per_round > self.partition.clients:
-            yield (
-                f"clients_per_round ({self.clients_per_round}) is more than "
-                f"partition.clients ({self.partition.clients})"
-            )
-        if self.partition.min_records > (self.partition.max_records or float("inf")):
-            yield "partition.min_records is more than partition.max_records"
-        quorum = self.sites.quorum if self.is_sites_run else self.clients_per_round
-        if min(quorum, self.clients_per_round) < self.least_updates:
-            yield f"aggregate.rule = {self.aggregate.rule} needs at least 3 updates in every round"
-        elif self.is_sites_run and quorum > self.partition.clients:
-            yield f"sites.quorum is more than partition.clients ({self.partition.clients})"
-        if self.aggregate.scaffold and (self.aggregate.rule != "mean" or self.aggregate.clip):
-            yield "aggregate.scaffold passes on every update, so it would undo a rule or clipping"
-        if self.method.name == "fedprox" and not self.method.mu:
-            yield "fedprox needs method.mu above 0"
-        if self.method.name == "globalmix" and self.is_sites_run:
-            yield "globalmix reads other clients' records, so a sites run cannot use it"
-        if self.method.name == "globalmix" and self.partition.clients < 2:
-            yield "globalmix needs at least 2 clients"
-        if self.data.source == "shakespeare" and self.train.augment:
-            yield "train.augment crops and flips images, and shakespeare is text"
-        if self.means.rehearse and self.method.name in MEAN_METHODS:
-            yield from self._obstacles_to_rehearsal()
-        elif self.means.epsilon is not None:
-            yield from self._obstacles_to_privacy()
+        for _, table in self:
+            if isinstance(table, Section):
+                yield from table.problems(self)
 
-    def _obstacles_to_rehearsal(self) -> Iterator[str]:
-        if self.means.source != "pool":
-            yield 'means.rehearse needs means.source = "pool"'
-        elif self.means.group_size == "all" and self._was_set("means.group_size"):
-            yield "means.rehearse needs a pool of many means: set means.group_size, such as to 10"
-        if self.method.layer or self.data.source == "shakespeare":
-            yield "means.rehearse needs means of inputs, not of hidden states or text"
-        if self.means.epsilon or self.means.noise:
-            yield "means.rehearse would amplify the noise on the means: set it to 0"
-        if self.method.expand == "loss":
-            yield 'means.rehearse does not combine with method.expand = "loss"'
 
-    def _obstacles_to_privacy(self) -> Iterator[str]:
-        if self.means.grouping == "class":
-            yield "means.epsilon needs groups that do not depend on the data: grouping = random"
-        if self.method.layer:
-            yield "means.epsilon covers one release, but hidden-state means are sent every round"
-        if self.data.source == "shakespeare":
-            yield "means.epsilon cannot protect overlapping text windows"
+def spread_options(values: dict[str, Any]) -> dict[str, Any]:
+    """Give each of a method's options a key of its own, so that it can be set or varied alone."""
+    if not isinstance(options := values.get(OPTIONS), dict):
+        return values
+    spread = {f"{OPTIONS}.{name}": value for name, value in options.items()}
+    return spread | {key: value for key, value in values.items() if key != OPTIONS}
+
+
+def conditions_on(key: str) -> list[Only]:
+    about = KEYS.get(OPTIONS if key.startswith(f"{OPTIONS}.") else key)
+    return [mark for mark in about.metadata if isinstance(mark, Only)] if about else []
 
 
 def _look_up(tables: dict[str, Any], key: str) -> Any:

@@ -1,6 +1,12 @@
 """What all tables of an experiment have in common."""
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from fedmix_common.experiment.schema import Experiment
 
 
 class Section(BaseModel):
@@ -12,6 +18,10 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
+        """What is wrong with this table's keys, given the rest."""
+        return iter(())
+
 
 class Only:
     """Marks a key that has a meaning only while another key has one of `values`."""
@@ -19,6 +29,10 @@ class Only:
     def __init__(self, key: str, *values: str) -> None:
         self.key = key
         self.values = values
+
+    def allows(self, value: object) -> bool:
+        """`custom` stands for any `FILE.py:NAME`."""
+        return ("custom" if ":" in str(value) else value) in self.values
 
     def __str__(self) -> str:
         return f"{self.key} is {' or '.join(self.values)}"

@@ -1,63 +1,95 @@
-"""SCAFFOLD (Karimireddy et al., 2020, option II), with every control variate kept here.
+"""SCAFFOLD (Karimireddy et al., 2020, option II), around any other method.
 
-Any worker may train any client, so workers keep nothing. Each task comes with a `drift`: the whole
-move that the correction causes in a round, which the worker spreads evenly over its steps.
+A control estimates a client's gradient. The coordinator keeps them all, and sends a client its
+drift: the whole move that the correction causes in a round, which it spreads over its steps.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedmix_common import limits
-from fedmix_common.errors import InputError
 from fedmix_common.experiment.learning import Train
-from fedmix_common.tensors.codec import pack
-from fedmix_common.tensors.flat import FlatTensors, values_in
-from fedmix_common.updates.change import Change
-from fedmix_server.workers.registry import Attempt
+from fedmix_common.methods.base import Method
+from fedmix_common.methods.blocks import Block
+from fedmix_common.methods.context import Batches, ClientContext, ServerContext, Tensors, Update
 
 
-def check_room(model: FlatTensors, clients: int) -> None:
-    needed = 4 * clients * values_in(model.layout)
-    if needed > limits.SCAFFOLD_BYTES:
-        raise InputError(
-            f"aggregate.scaffold keeps a model's worth of values for each client: {needed:,} "
-            f"bytes, past the limit of {limits.SCAFFOLD_BYTES:,}. Use fewer clients."
-        )
+class Scaffold(Method):
+    def __init__(self, method: Method, train: Train) -> None:
+        self._method, self._train = method, train
+        self._mean: tuple[int, Tensors] = (0, {})  # a round, and the mean control in it
 
+    def message_for(self, client: str, server: ServerContext) -> Tensors:
+        drift = self._drift(client, server.records[client], server)
+        return self._method.message_for(client, server) | {f"drift/{n}": drift[n] for n in drift}
 
-class Scaffold:
-    """One round. A control estimates a client's gradient: flat, and in the model's order."""
+    def train(self, model: nn.Module, batches: Batches, client: ClientContext) -> Tensors | None:
+        weights, nudges = [], []
+        for name, weight in model.named_parameters():
+            if weight.requires_grad and (drift := client.message.get(f"drift/{name}")) is not None:
+                weights.append(weight.detach())
+                nudges.append(torch.empty_like(weight).copy_(drift).div_(len(batches)))
+        return self._method.train(model, _Nudged(batches, weights, nudges), client)
 
-    def __init__(
-        self,
-        controls: Mapping[str, Tensor],
-        roster: Mapping[str, int],
-        model: FlatTensors,
-        train: Train,
-        round_number: int,
-    ) -> None:
-        self._controls = controls
-        self._train, self._round = train, round_number
-        self._shared = torch.zeros(values_in(model.layout))
-        total = sum(roster.values())
-        for client in sorted(controls.keys() & roster.keys()):
-            self._shared.add_(controls[client], alpha=roster[client] / total)
+    def aggregate(
+        self, weights: Tensors, updates: Sequence[Update], server: ServerContext
+    ) -> Tensors | None:
+        controls = {
+            f"control/{update.client}/{name}": (drift - update.delta[name])
+            / self._reach(update.records, server)
+            for update in updates
+            for name, drift in self._drift(update.client, update.records, server).items()
+        }
+        server.state.update(controls)
+        return self._method.aggregate(weights, updates, server)
 
-    def drift_for(self, attempt: Attempt) -> FlatTensors:
-        return pack({"drift": self._drift(attempt)})
+    def local_names(self, model: nn.Module) -> Iterable[str]:
+        return self._method.local_names(model)
 
-    def controls_after(self, attempt: Attempt, changes: Sequence[Change]) -> dict[str, Tensor]:
-        moved = torch.cat([change.values.float() for change in changes])
-        return {attempt.clients[0]: (self._drift(attempt) - moved) / self._reach(attempt.records)}
+    def prepare_blocks(
+        self, model: nn.Module, blocks: Iterator[Block], client: ClientContext
+    ) -> Iterator[Block]:
+        return self._method.prepare_blocks(model, blocks, client)
 
-    def _drift(self, attempt: Attempt) -> Tensor:
-        (client,) = attempt.clients
-        return (self._controls.get(client, 0.0) - self._shared) * self._reach(attempt.records)
+    def _drift(self, client: str, records: int, server: ServerContext) -> Tensors:
+        reach = self._reach(records, server)
+        return {
+            name: (server.state.get(f"control/{client}/{name}", 0.0) - mean) * reach
+            for name, mean in self._mean_control(server).items()
+        }
 
-    def _reach(self, records: int) -> float:
+    def _mean_control(self, server: ServerContext) -> Tensors:
+        if self._mean[0] != server.round:
+            total = sum(server.records.values())
+            means = {name: torch.zeros(own.shape) for name, own in server.parameters.items()}
+            for client, records in sorted(server.records.items()):
+                for name, mean in means.items():
+                    if (control := server.state.get(f"control/{client}/{name}")) is not None:
+                        mean.add_(control, alpha=records / total)
+            self._mean = server.round, means
+        return self._mean[1]
+
+    def _reach(self, records: int, server: ServerContext) -> float:
         """How far a gradient of 1 takes this client in the round."""
-        steps = self._train.epochs * math.ceil(records / self._train.batch_size)
-        return steps * self._train.rate_in(self._round)
+        train = self._train
+        return (train.steps or train.epochs * math.ceil(records / train.batch_size)) * server.lr
+
+
+@dataclass(frozen=True)
+class _Nudged:
+    batches: Batches
+    weights: list[Tensor]
+    nudges: list[Tensor]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Any]]:
+        for batch in self.batches:
+            yield batch
+            if self.weights:
+                torch._foreach_add_(self.weights, self.nudges)

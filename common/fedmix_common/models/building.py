@@ -13,6 +13,7 @@ from fedmix_common.models.layers import example_batch, inspecting, mixable_layer
 from fedmix_common.models.outputs import as_logits
 from fedmix_common.models.weights import load_weights
 from fedmix_common.seeds import derive_seed, seeded_torch
+from fedmix_common.tasks import task_of
 
 
 def build_model(
@@ -36,7 +37,7 @@ def build_model(
         raise InputError("means.rehearse treats means as records, which text cannot be.")
     with seeded_torch(derive_seed(experiment.seed, "model")):
         try:
-            model = factory(schema.input_shape, len(schema.classes))
+            model = factory(schema.input_shape, task_of(schema).outputs)
             _check_logits(model, name, schema)
         except FedmixError:
             raise
@@ -47,7 +48,7 @@ def build_model(
             ) from error
         _check_mixing(model, experiment, schema)
     if experiment.model.weights:
-        load_weights(model, experiment.model.weights, len(schema.classes))
+        load_weights(model, experiment.model.weights, task_of(schema).outputs)
     return model
 
 
@@ -59,7 +60,7 @@ def _check_logits(model: object, name: str, schema: DataSchema) -> None:
     x = example_batch(schema, model)
     with inspecting(model):
         output = model(x)  # this also gives lazy modules their weights
-    wanted = (len(x), len(schema.classes))
+    wanted = (len(x), task_of(schema).outputs)
     if (found := tuple(as_logits(output).shape)) != wanted:
         raise InputError(
             f"The model {name} must return logits of shape (batch, classes), which is {wanted} "

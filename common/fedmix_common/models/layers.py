@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
@@ -42,6 +43,10 @@ def inspecting(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
 
 
 def frozen_layers(model: nn.Module) -> Iterator[nn.Module]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from fedmix_common.errors import InputError
@@ -20,3 +21,8 @@ def as_logits(output: object) -> Tensor:
         )
     # `squeeze()` takes the batch's axis from a batch of one.
     return logits.unsqueeze(0) if logits.dim() == 1 else logits
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Losses are computed in at least float32."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()

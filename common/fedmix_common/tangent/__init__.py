@@ -10,6 +10,6 @@ from fedmix_common.tangent import (  # noqa: F401
     recurrent,
     tensors,
 )
-from fedmix_common.tangent.linearise import Lineariser, widen
+from fedmix_common.tangent.linearise import Lineariser
 
-__all__ = ["Lineariser", "widen"]
+__all__ = ["Lineariser"]

@@ -14,19 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from fedmix_common.errors import InputError
 from fedmix_common.memory import is_out_of_memory
-from fedmix_common.methods.mix_point import MixPoint
 from fedmix_common.models.derivative import warn_of_no_derivative
 from fedmix_common.models.layers import is_hooked
+from fedmix_common.models.mix_point import MixPoint
+from fedmix_common.models.outputs import widen
 from fedmix_common.tangent.draws import RngState
 from fedmix_common.tangent.dual import Dual, NoRule, Stepped
 
 _log = logging.getLogger("fedmix")
 _Result = TypeVar("_Result")
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """Losses are computed in at least float32."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 @dataclass(frozen=True)
@@ -101,13 +97,13 @@ class _SpeltOutHardsigmoid(TorchFunctionMode):
 class Lineariser:
     """Takes the fastest path, until the model does something that its rules do not cover."""
 
-    def __init__(self, cut: MixPoint, carry: bool = True, piecewise: bool = True) -> None:
-        self.cut = cut
+    def __init__(self, mix_point: MixPoint, carry: bool = True, piecewise: bool = True) -> None:
+        self.mix_point = mix_point
         self.carry = carry
         self.piecewise = piecewise
 
     def linearise(self, x: Tensor, scale: float, direction: Tensor) -> Carried | Differentiated:
-        """The logits when what crosses the cut is scaled, and their derivative from there."""
+        """The logits when what crosses the mix point is scaled, and their derivative from there."""
 
         def carried() -> Carried:
             out = self._run(x, lambda local: Dual(scale * local, direction.to(local.dtype)))
@@ -151,9 +147,9 @@ class Lineariser:
             return None
 
     def _run(self, x: Tensor, start: Callable[[Tensor], Dual]) -> Dual:
-        out = self.cut.logits(x, start)
+        out = self.mix_point.logits(x, start)
         if not isinstance(out, Dual):
-            raise NoRule("an output that does not depend on the cut")
+            raise NoRule("an output that does not depend on the mix point")
         return out
 
     def _differentiated(self, x: Tensor, scale: float, direction: Tensor) -> Differentiated:
@@ -165,14 +161,14 @@ class Lineariser:
             return points[-1].clone()  # the next layer may work in place
 
         with self._twice_differentiable_kernels():
-            logits = self.cut.logits(x, mark)
+            logits = self.mix_point.logits(x, mark)
         if len(points) != 1:
             raise RuntimeError(f"The mixed layer must run once in a pass, not {len(points)} times.")
         return Differentiated(widen(logits), points[0], direction)
 
     @cached_property
     def _modules(self) -> list[nn.Module]:
-        return list(self.cut.model.modules())
+        return list(self.mix_point.model.modules())
 
     @cached_property
     def _is_hooked(self) -> bool:

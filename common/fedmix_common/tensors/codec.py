@@ -1,5 +1,6 @@
-"""Between torch tensors and bundles."""
+"""Between torch tensors and flat ones."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import accumulate
@@ -42,15 +43,15 @@ def parameter_names(model: nn.Module) -> set[str]:
 
 @torch.no_grad()
 def pack(tensors: Mapping[str, Tensor], layout: Layout | None = None) -> FlatTensors:
-    """Copy tensors, from any device and with any strides, into a new bundle of their layout."""
-    flat = FlatTensors.empty(layout or layout_of(tensors))
+    """Copy tensors, from any device and with any strides, into one new buffer."""
+    flat = FlatTensors.empty(layout_of(tensors) if layout is None else layout)
     for name, view in unpack(flat).items():
         view.copy_(tensors[name])
     return flat
 
 
 def unpack(flat: FlatTensors) -> dict[str, Tensor]:
-    """The bundle's tensors, as views of its buffer."""
+    """The tensors, as views of the buffer."""
     return {name: _view(flat, *place).view(shape) for name, shape, place in _places(flat.layout)}
 
 
@@ -63,8 +64,22 @@ def runs(flat: FlatTensors) -> list[Tensor]:
 def runs_of(tensors: Mapping[str, Tensor], layout: Layout) -> list[Tensor]:
     """A copy of what `runs(pack(tensors))` holds, which stays on the tensors' device."""
     return [
-        torch.cat([tensors[spec.name].flatten() for spec in run]) for run in specs_by_run(layout)
+        torch.cat([tensors[spec.name].flatten() for spec in run]).to(getattr(torch, run[0].dtype))
+        for run in specs_by_run(layout)
     ]
+
+
+def join_groups(groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Several dicts as one. A group's name must hold no slash."""
+    return {f"{group}/{name}": own for group in groups for name, own in groups[group].items()}
+
+
+def split_groups(tensors: Mapping[str, Tensor]) -> defaultdict[str, dict[str, Tensor]]:
+    groups: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        group, _, name = key.partition("/")
+        groups[group][name] = tensor
+    return groups
 
 
 @lru_cache(maxsize=8)

@@ -1,5 +1,6 @@
 """Named tensors laid end to end in one buffer. This is what travels, and it needs no torch."""
 
+import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -59,6 +60,11 @@ class FlatTensors:
     @classmethod
     def empty(cls, layout: Layout) -> "FlatTensors":
         return cls(layout, np.empty(size_of(layout), np.uint8))
+
+    def digest(self) -> str:
+        hashed = hashlib.sha256(repr([tuple(spec) for spec in self.layout]).encode())
+        hashed.update(self.buffer.data)
+        return hashed.hexdigest()
 
 
 @lru_cache(maxsize=8)

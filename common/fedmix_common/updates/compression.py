@@ -1,71 +1,50 @@
-"""Smaller updates for slow links.
-
-Only the changes of parameters are rounded. Rounding a buffer's could make a variance negative.
-"""
+"""Smaller updates for slow links."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmix_common.errors import DivergedError
 from fedmix_common.tensors.codec import pack, unpack
-from fedmix_common.tensors.flat import FlatTensors, Layout, Spec, arrange, specs_by_run
-from fedmix_common.updates.change import Change, magnitude
+from fedmix_common.tensors.flat import FlatTensors, Layout, Spec, arrange
+from fedmix_common.updates.stage import Stage
 
-Compression = Literal["bf16", "int8"]
 _VALUES_A_SCALE = 256
 
 
-def compressed_layout(base: FlatTensors, parameters: Collection[str], kind: Compression) -> Layout:
-    specs = []
-    for spec in (spec for run in specs_by_run(base.layout) for spec in run):
-        name, rows = f"change/{spec.name}", math.ceil(spec.values / _VALUES_A_SCALE)
-        if spec.name not in parameters:
-            specs.append(
-                Spec(name, "float32" if "float" in spec.dtype else "int64", (spec.values,))
-            )
-        elif kind == "bf16":
-            specs.append(Spec(name, "bfloat16", (spec.values,)))
-        else:
-            specs.append(Spec(name, "int8", (rows, _VALUES_A_SCALE)))
-            specs.append(Spec(f"scale/{spec.name}", "float32", (rows, 1)))
-    return arrange(specs)
+class Compression(Stage):
+    """Only the changes of parameters are rounded. A buffer's could make a variance negative."""
 
+    def __init__(self, kind: Literal["bf16", "int8"], layout: Layout, parameters: Collection[str]):
+        self._kind, self._layout = kind, layout
+        self._rounded = [spec for spec in layout if spec.name in parameters and spec.values]
 
-def compress(
-    base: FlatTensors, changes: Sequence[Change], parameters: Collection[str], kind: Compression
-) -> FlatTensors:
-    parts = {}
-    for run, change in zip(specs_by_run(base.layout), changes, strict=True):
-        flat = change.values.float() if change.values.is_floating_point() else change.values
-        for spec, values in zip(run, flat.split([spec.values for spec in run]), strict=True):
-            if spec.name in parameters and kind == "bf16":
-                values = values.bfloat16()
-            elif spec.name in parameters:
-                values, parts[f"scale/{spec.name}"] = _quantised(values)
-            parts[f"change/{spec.name}"] = values
-    return pack(parts)
+    def layout_after(self, layout: Layout) -> Layout:
+        specs = {spec.name: spec for spec in layout}
+        for name, _, shape in self._rounded:
+            rows = math.ceil(math.prod(shape) / _VALUES_A_SCALE)
+            if self._kind == "bf16":
+                specs[name] = Spec(name, "bfloat16", shape)
+            else:
+                specs[name] = Spec(name, "int8", (rows, _VALUES_A_SCALE))
+                specs[f"{name}/scale"] = Spec(f"{name}/scale", "float32", (rows, 1))
+        return arrange(specs.values())
 
+    def at_worker(self, update: FlatTensors) -> FlatTensors:
+        parts = unpack(update)
+        for name, _, _ in self._rounded if self._kind == "int8" else ():
+            parts[name], parts[f"{name}/scale"] = _quantised(parts[name].flatten().float())
+        return pack(parts, self.layout_after(update.layout))
 
-def expand(base: FlatTensors, update: FlatTensors) -> list[Change]:
-    parts, changes = unpack(update), []
-
-    def restored(spec: Spec) -> Tensor:
-        values = parts[f"change/{spec.name}"]
-        if (scales := parts.get(f"scale/{spec.name}")) is not None:
-            return (values * scales).flatten()[: spec.values]
-        return values.float() if values.is_floating_point() else values
-
-    for run in specs_by_run(base.layout):
-        values = torch.cat([restored(spec) for spec in run])
-        if not math.isfinite(largest := magnitude(values)):
-            raise DivergedError("it holds NaN or infinity")
-        changes.append(Change(values, largest))
-    return changes
+    def at_coordinator(self, update: FlatTensors) -> FlatTensors:
+        parts = unpack(update)
+        for spec in self._rounded if self._kind == "int8" else ():
+            values = parts[spec.name] * parts[f"{spec.name}/scale"]
+            parts[spec.name] = values.flatten()[: spec.values].view(spec.shape)
+        return pack(parts, self._layout)
 
 
 def _quantised(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,10 @@
-"""A bundle as a manifest and chunks, and back."""
+"""A payload as a header and chunks, and back."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from functools import lru_cache
 from typing import TypeVar
 
+from fedmix_common import limits
 from fedmix_common.tensors.flat import FlatTensors, Layout, MalformedError, Spec, check_layout
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -12,10 +13,10 @@ Message = TypeVar("Message", pb.WorkerMessage, pb.CoordinatorMessage)
 CHUNK_BYTES = 2**19  # larger and smaller chunks were both slower
 
 
-@lru_cache(maxsize=4)
-def manifest_of(layout: Layout) -> pb.Manifest:
-    specs = [pb.TensorSpec(name=name, dtype=dtype, shape=shape) for name, dtype, shape in layout]
-    return pb.Manifest(tensors=specs)
+@lru_cache(maxsize=8)
+def header_of(name: str, layout: Layout) -> pb.Payload:
+    specs = [pb.TensorSpec(name=spec.name, dtype=spec.dtype, shape=spec.shape) for spec in layout]
+    return pb.Payload(name=name, tensors=specs)
 
 
 def chunks_of(flat: FlatTensors) -> Iterator[bytes]:
@@ -23,36 +24,38 @@ def chunks_of(flat: FlatTensors) -> Iterator[bytes]:
         yield flat.buffer[start : start + CHUNK_BYTES].tobytes()
 
 
-def messages_of(header: Message, flat: FlatTensors) -> Iterator[Message]:
+def messages_of(header: Message, *payloads: FlatTensors) -> Iterator[Message]:
     """The first chunk rides with the header, so that a small model is one message."""
-    chunks = chunks_of(flat)
+    chunks = (chunk for flat in payloads for chunk in chunks_of(flat))
     header.chunk = next(chunks, b"")
     yield header
     for chunk in chunks:
         yield type(header)(chunk=chunk)
 
 
-def read_manifest(manifest: pb.Manifest, most_bytes: int) -> Layout:
-    return _checked_layout(manifest.SerializeToString(), most_bytes)
+def read_layout(header: pb.Payload) -> Layout:
+    return _checked_layout(header.SerializeToString())
 
 
-@lru_cache(maxsize=4)  # a run's manifests repeat
-def _checked_layout(manifest: bytes, most_bytes: int) -> Layout:
-    specs = pb.Manifest.FromString(manifest).tensors
-    layout = tuple(Spec(spec.name, spec.dtype, tuple(spec.shape)) for spec in specs)
-    check_layout(layout, most_bytes)
+@lru_cache(maxsize=8)  # a run's headers repeat
+def _checked_layout(content: bytes) -> Layout:
+    header = pb.Payload.FromString(content)
+    if header.name not in limits.PAYLOAD_BYTES:
+        raise MalformedError(f"{header.name[:40]!r} is no kind of payload")
+    layout = tuple(Spec(spec.name, spec.dtype, tuple(spec.shape)) for spec in header.tensors)
+    check_layout(layout, limits.PAYLOAD_BYTES[header.name])
     return layout
 
 
 async def receive_tensors(
     layout: Layout, next_chunk: Callable[[], Awaitable[bytes]], chunk: bytes = b""
 ) -> FlatTensors:
-    """Fill a bundle from `chunk` on. `next_chunk` gives no bytes for anything but a chunk."""
+    """Fill the tensors from `chunk` on. `next_chunk` gives no bytes for anything but a chunk."""
     flat = FlatTensors.empty(layout)
     unfilled = flat.buffer.data
     while True:
         if len(chunk) > len(unfilled):
-            raise MalformedError("the stream holds more bytes than its manifest lists")
+            raise MalformedError("the stream holds more bytes than its header lists")
         unfilled[: len(chunk)] = chunk
         if not (unfilled := unfilled[len(chunk) :]):
             return flat

@@ -29,4 +29,6 @@ def _without_paths(experiment: Experiment) -> dict[str, Any]:
     values.pop("model.weights", None)
     if experiment.model.is_custom:
         values["model.name"] = "custom"
+    if experiment.method.is_custom:
+        values["method.name"] = "custom"
     return values

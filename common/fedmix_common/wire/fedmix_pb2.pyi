@@ -36,32 +36,30 @@ class Marks(_message.Message):
     def __init__(self, records: _Optional[_Iterable[str]] = ..., holdout: _Optional[str] = ..., is_first_run: bool = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("welcome", "schema", "model", "pool", "task", "cancel", "finish", "drift", "chunk")
+    __slots__ = ("welcome", "schema", "payload", "task", "cancel", "finish", "chunk")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
-    MODEL_FIELD_NUMBER: _ClassVar[int]
-    POOL_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
-    DRIFT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     schema: str
-    model: Manifest
-    pool: Manifest
+    payload: Payload
     task: Task
     cancel: TaskId
     finish: Finish
-    drift: Manifest
     chunk: bytes
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., schema: _Optional[str] = ..., model: _Optional[_Union[Manifest, _Mapping]] = ..., pool: _Optional[_Union[Manifest, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., cancel: _Optional[_Union[TaskId, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., drift: _Optional[_Union[Manifest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., schema: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., cancel: _Optional[_Union[TaskId, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
-class Manifest(_message.Message):
-    __slots__ = ("tensors",)
+class Payload(_message.Message):
+    __slots__ = ("name", "tensors")
+    NAME_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    name: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
-    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -74,42 +72,44 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("instance", "name", "site_key", "host", "slot", "wants_pulses")
+    __slots__ = ("instance", "name", "site_key", "host", "slot")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SITE_KEY_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
-    WANTS_PULSES_FIELD_NUMBER: _ClassVar[int]
     instance: str
     name: str
     site_key: str
     host: str
     slot: int
-    wants_pulses: bool
-    def __init__(self, instance: _Optional[str] = ..., name: _Optional[str] = ..., site_key: _Optional[str] = ..., host: _Optional[str] = ..., slot: _Optional[int] = ..., wants_pulses: bool = ...) -> None: ...
+    def __init__(self, instance: _Optional[str] = ..., name: _Optional[str] = ..., site_key: _Optional[str] = ..., host: _Optional[str] = ..., slot: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("name", "slot", "experiment")
+    __slots__ = ("name", "slot", "experiment", "method")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     EXPERIMENT_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
     name: str
     slot: int
     experiment: str
-    def __init__(self, name: _Optional[str] = ..., slot: _Optional[int] = ..., experiment: _Optional[str] = ...) -> None: ...
+    method: str
+    def __init__(self, name: _Optional[str] = ..., slot: _Optional[int] = ..., experiment: _Optional[str] = ..., method: _Optional[str] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("fingerprint", "records", "device", "platform")
+    __slots__ = ("fingerprint", "records", "device", "platform", "base")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     records: int
     device: str
     platform: str
-    def __init__(self, fingerprint: _Optional[str] = ..., records: _Optional[int] = ..., device: _Optional[str] = ..., platform: _Optional[str] = ...) -> None: ...
+    base: str
+    def __init__(self, fingerprint: _Optional[str] = ..., records: _Optional[int] = ..., device: _Optional[str] = ..., platform: _Optional[str] = ..., base: _Optional[str] = ...) -> None: ...
 
 class TaskId(_message.Message):
     __slots__ = ("run", "round", "attempt")
@@ -122,42 +122,58 @@ class TaskId(_message.Message):
     def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("id", "kind", "clients", "host_workers")
+    __slots__ = ("id", "kind", "clients", "host_workers", "payloads", "base")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Task.Kind]
         MEANS: _ClassVar[Task.Kind]
         TRAIN: _ClassVar[Task.Kind]
         EVALUATE: _ClassVar[Task.Kind]
+        FINE_TUNE: _ClassVar[Task.Kind]
     KIND_UNSPECIFIED: Task.Kind
     MEANS: Task.Kind
     TRAIN: Task.Kind
     EVALUATE: Task.Kind
+    FINE_TUNE: Task.Kind
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     HOST_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOADS_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     id: TaskId
     kind: Task.Kind
     clients: _containers.RepeatedScalarFieldContainer[str]
     host_workers: int
-    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., kind: _Optional[_Union[Task.Kind, str]] = ..., clients: _Optional[_Iterable[str]] = ..., host_workers: _Optional[int] = ...) -> None: ...
+    payloads: _containers.RepeatedScalarFieldContainer[str]
+    base: str
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., kind: _Optional[_Union[Task.Kind, str]] = ..., clients: _Optional[_Iterable[str]] = ..., host_workers: _Optional[int] = ..., payloads: _Optional[_Iterable[str]] = ..., base: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("id", "manifest", "records", "loss", "correct", "means")
+    __slots__ = ("id", "payloads", "records", "loss", "scores", "means")
     ID_FIELD_NUMBER: _ClassVar[int]
-    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    PAYLOADS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
-    CORRECT_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     MEANS_FIELD_NUMBER: _ClassVar[int]
     id: TaskId
-    manifest: Manifest
+    payloads: _containers.RepeatedCompositeFieldContainer[Payload]
     records: int
     loss: float
-    correct: int
+    scores: _containers.RepeatedCompositeFieldContainer[Score]
     means: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., correct: _Optional[int] = ..., means: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., means: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Score(_message.Message):
+    __slots__ = ("records", "correct", "loss_sum")
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    CORRECT_FIELD_NUMBER: _ClassVar[int]
+    LOSS_SUM_FIELD_NUMBER: _ClassVar[int]
+    records: int
+    correct: int
+    loss_sum: float
+    def __init__(self, records: _Optional[int] = ..., correct: _Optional[int] = ..., loss_sum: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("id", "message", "exit_code")

@@ -35,7 +35,7 @@ class CoordinatorStub(object):
             channel: A grpc.Channel.
         """
         self.Work = channel.stream_stream(
-                '/fedmix.v1.Coordinator/Work',
+                '/fedmix.v2.Coordinator/Work',
                 request_serializer=fedmix__common_dot_wire_dot_fedmix__pb2.WorkerMessage.SerializeToString,
                 response_deserializer=fedmix__common_dot_wire_dot_fedmix__pb2.CoordinatorMessage.FromString,
                 _registered_method=True)
@@ -60,9 +60,9 @@ def add_CoordinatorServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'fedmix.v1.Coordinator', rpc_method_handlers)
+            'fedmix.v2.Coordinator', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('fedmix.v1.Coordinator', rpc_method_handlers)
+    server.add_registered_method_handlers('fedmix.v2.Coordinator', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
@@ -83,7 +83,7 @@ class Coordinator(object):
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/fedmix.v1.Coordinator/Work',
+            '/fedmix.v2.Coordinator/Work',
             fedmix__common_dot_wire_dot_fedmix__pb2.WorkerMessage.SerializeToString,
             fedmix__common_dot_wire_dot_fedmix__pb2.CoordinatorMessage.FromString,
             options,

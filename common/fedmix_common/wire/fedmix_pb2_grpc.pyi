@@ -8,11 +8,11 @@ A worker dials out and holds one `Work` stream, which carries everything in orde
   worker: Hello    coordinator: Welcome
   a site: description    coordinator: schema, once the sites agree on one
   worker: Ready
-  coordinator: [model] [pool] [drift] Task    worker: Result or Failure    (repeats)
+  coordinator: [Payload ...] Task    worker: Result or Failure    (repeats)
   coordinator: Finish    worker: closes the stream
 
 An empty message is a pulse, which says only that its sender lives. None comes between a
-manifest and its last chunk.
+Payload or a Result and its last chunk.
 Every call, health checks included, carries `authorization: Bearer TOKEN`.
 Fields may be added to this package. Any other change needs a new package version.
 """

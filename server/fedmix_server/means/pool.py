@@ -10,6 +10,7 @@ from fedmix_common import limits
 from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
+from fedmix_common.tasks import task_of
 from fedmix_common.tensors.codec import pack
 from fedmix_common.tensors.flat import FlatTensors, size_of
 from fedmix_common.updates.rules import most_weight
@@ -17,7 +18,7 @@ from fedmix_server.means.pooling import label_prior, make_pool
 from fedmix_server.population.base import Population
 from fedmix_server.rounds.collectors import MeansCollector, means_layout
 from fedmix_server.storage.details import Details
-from fedmix_server.workers.members import Payload
+from fedmix_server.workers.worker import Payload
 
 log = logging.getLogger("fedmix")
 
@@ -32,30 +33,30 @@ class MeansPool:
         self._population = population
         self._experiment = population.experiment
         self._shape = shape
-        self._classes = len(schema.classes)
+        self._classes = task_of(schema).outputs
         self._are_images = schema.kind == "image" and not self._experiment.method.layer
         self._details = details
         self._parts: dict[str, Means] = {}
         self._records: dict[str, int] = {}  # kept, since a site may leave
         self._flat: FlatTensors | None = None
-        self._shipments: list[Payload] = []
+        self._payloads: list[Payload] = []
         self._has_warned = False
 
-    async def pool_for(
-        self, round_number: int, cohort: Sequence[str], model: Payload
+    async def payloads_for(
+        self, round_number: int, cohort: Sequence[str], model: list[Payload]
     ) -> list[Payload]:
         """What the round's workers need besides the model: the pool, if the method has one."""
         if not self._experiment.shares_means:
             return []
         if self._experiment.method.layer:  # hidden states change with the weights
             self._parts = {}
-            await self._collect(round_number, cohort, [model])
+            await self._collect(round_number, cohort, model)
         elif (due := self._population.means_due()) or self._of_revoked_sites():
             await self._collect(round_number, due, [])
-        return self._shipments
+        return self._payloads
 
     async def _collect(
-        self, round_number: int, clients: Sequence[str], shipments: list[Payload]
+        self, round_number: int, clients: Sequence[str], payloads: list[Payload]
     ) -> None:
         experiment, dispatcher = self._experiment, self._population.dispatcher
         most_bytes = limits.POOL_BYTES
@@ -65,7 +66,7 @@ class MeansPool:
             self._check_size(clients)
         collector = MeansCollector(self._shape, self._classes, most_bytes)
         phase = self._population.phase("means", round_number, clients)
-        await dispatcher.gather(phase, collector, shipments)
+        await dispatcher.gather(phase, collector, payloads)
         self._population.on_means(phase.done)
         self._parts |= collector.parts
         self._records |= phase.records
@@ -108,7 +109,7 @@ class MeansPool:
             prior = label_prior(self._parts, self._records, most_weight(experiment, self._records))
             flat = pack({"x": pool.x, "y": pool.y, "prior": prior})
         if not (self._flat and np.array_equal(self._flat.buffer, flat.buffer)):
-            self._flat, self._shipments = flat, [Payload("pool", flat)]
+            self._flat, self._payloads = flat, [Payload("pool", flat)]
             if self._are_images and self._hides_records():
                 self._details.save_means(pool)
 

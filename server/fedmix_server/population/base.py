@@ -11,8 +11,8 @@ from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.rounds.phase import Phase
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.workers.dispatcher import Dispatcher
-from fedmix_server.workers.members import Worker
 from fedmix_server.workers.registry import Kind
+from fedmix_server.workers.worker import Worker
 
 
 class Population(ABC):
@@ -33,7 +33,10 @@ class Population(ABC):
         """The clients that a cohort is drawn from, each with its number of records."""
 
     @abstractmethod
-    def phase(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Phase: ...
+    def phase(
+        self, kind: Kind, round_number: int, clients: Sequence[str], batched: bool = True
+    ) -> Phase:
+        """If it is `batched`, one task may be of several clients."""
 
     @abstractmethod
     def means_due(self) -> list[str]:
@@ -51,11 +54,11 @@ class Population(ABC):
     def note_absences(self, cohort: Sequence[str], metrics: RoundMetrics) -> None: ...
 
     @abstractmethod
-    def on_description(self, member: Worker, description: str, marks: pb.Marks) -> None: ...
+    def on_description(self, worker: Worker, description: str, marks: pb.Marks) -> None: ...
 
     @abstractmethod
-    def check_ready(self, member: Worker, ready: pb.Ready) -> None:
+    def check_ready(self, worker: Worker, ready: pb.Ready) -> None:
         """Raise if the worker cannot serve this run."""
 
     @abstractmethod
-    def on_setup_failure(self, member: Worker, error: FedmixError) -> None: ...
+    def on_setup_failure(self, worker: Worker, error: FedmixError) -> None: ...

@@ -7,7 +7,6 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError, InputError, WorkerError
 from fedmix_common.experiment import Experiment
 from fedmix_common.tensors.flat import MalformedError
-from fedmix_common.updates.rules import can_presum
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.population.base import Population
 from fedmix_server.rounds.benchmark_phase import BenchmarkPhase
@@ -15,8 +14,8 @@ from fedmix_server.rounds.phase import Phase
 from fedmix_server.rounds.start import SettledWorkers
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.workers.dispatcher import Dispatcher
-from fedmix_server.workers.members import Worker
 from fedmix_server.workers.registry import Kind
+from fedmix_server.workers.worker import Worker
 
 _RETRY_SECONDS = 20.0  # time for a sound worker to turn up after all others failed to start
 
@@ -50,9 +49,10 @@ class BenchmarkPopulation(Population):
     def roster(self) -> dict[str, int]:
         return self._records
 
-    def phase(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Phase:
+    def phase(
+        self, kind: Kind, round_number: int, clients: Sequence[str], batched: bool = True
+    ) -> Phase:
         records = {client: self._records[client] for client in clients}
-        batched = kind == "means" or can_presum(self.experiment)
         return BenchmarkPhase(self.dispatcher.registry, kind, round_number, records, batched)
 
     def means_due(self) -> list[str]:
@@ -62,21 +62,21 @@ class BenchmarkPopulation(Population):
         self._means_due = []
 
     def scorers(self) -> list[str]:
-        return []
+        return list(self._benchmark.held_out)
 
     def note_absences(self, cohort: Sequence[str], metrics: RoundMetrics) -> None:
         """No round closes without its whole cohort."""
 
-    def on_description(self, member: Worker, description: str, marks: pb.Marks) -> None:
+    def on_description(self, worker: Worker, description: str, marks: pb.Marks) -> None:
         raise MalformedError("only sites describe their data")
 
-    def check_ready(self, member: Worker, ready: pb.Ready) -> None:
+    def check_ready(self, worker: Worker, ready: pb.Ready) -> None:
         if ready.fingerprint != self._benchmark.fingerprint:
             raise InputError(
                 "This worker's data differs from the coordinator's. Give it the same files with "
                 "--benchmark-data, and run the same version of fedmix on both."
             )
 
-    def on_setup_failure(self, member: Worker, error: FedmixError) -> None:
-        self._setup_error = WorkerError(f"No worker could start. On {member.name}: {error}")
+    def on_setup_failure(self, worker: Worker, error: FedmixError) -> None:
+        self._setup_error = WorkerError(f"No worker could start. On {worker.name}: {error}")
         self._give_up_at = self.dispatcher.registry.clock() + _RETRY_SECONDS

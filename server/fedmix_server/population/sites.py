@@ -25,8 +25,8 @@ from fedmix_server.rounds.start import EnoughSites
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 from fedmix_server.workers.dispatcher import Dispatcher
-from fedmix_server.workers.members import Worker
 from fedmix_server.workers.registry import Kind
+from fedmix_server.workers.worker import Worker
 
 log = logging.getLogger("fedmix")
 
@@ -49,11 +49,11 @@ class SitesPopulation(Population):
         experiment, dispatcher = self.experiment, self.dispatcher
         if self._schema is None:
             self._schema = await self._first_agreement()
-            for member, description in self._descriptions.items():
+            for worker, description in self._descriptions.items():
                 try:
-                    self._offer_schema(member, description)
+                    self._offer_schema(worker, description)
                 except InputError as error:  # it came while the others were being compared
-                    dispatcher.dismiss(member, error)
+                    dispatcher.dismiss(worker, error)
             self._descriptions.clear()
         if experiment.data.path is None:
             return self._schema, None
@@ -68,7 +68,9 @@ class SitesPopulation(Population):
             return {name: entry.records for name, entry in self._roster.sites.items()}
         return self.dispatcher.registry.ready
 
-    def phase(self, kind: Kind, round_number: int, clients: Sequence[str]) -> Phase:
+    def phase(
+        self, kind: Kind, round_number: int, clients: Sequence[str], batched: bool = True
+    ) -> Phase:
         experiment, roster = self.experiment, self.roster()
         records = {client: roster[client] for client in clients if client in roster}
         quorum = min(experiment.sites.quorum, experiment.clients_per_round)
@@ -84,7 +86,7 @@ class SitesPopulation(Population):
 
     def means_due(self) -> list[str]:
         """A site that has reconnected is asked again, since its release may be a new one."""
-        present, idle = self.dispatcher.members.present, self.dispatcher.registry.idle
+        present, idle = self.dispatcher.registry.present, self.dispatcher.registry.idle
         sites = self.roster() if self.experiment.needs_every_site else idle
         return [
             site
@@ -94,7 +96,7 @@ class SitesPopulation(Population):
         ]
 
     def on_means(self, clients: Collection[str]) -> None:
-        self._sent_means |= {site: self.dispatcher.members.present.get(site) for site in clients}
+        self._sent_means |= {site: self.dispatcher.registry.present.get(site) for site in clients}
 
     def scorers(self) -> list[str]:
         roster = self.roster()
@@ -110,23 +112,23 @@ class SitesPopulation(Population):
         if self.experiment.is_evaluated(metrics.round):
             metrics.unscored = sorted(sites - metrics.sites.keys())
 
-    def on_description(self, member: Worker, description: str, marks: pb.Marks) -> None:
+    def on_description(self, worker: Worker, description: str, marks: pb.Marks) -> None:
         try:
             described = SiteDescription.model_validate_json(description)
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise MalformedError(f"its description is not valid: {problem}") from None
-        self._marks = {m: each for m, each in self._marks.items() if m in self.dispatcher.members}
-        self._roster.check(member.name, marks, {m.name: each for m, each in self._marks.items()})
-        self._marks[member] = marks
+        self._marks = {m: each for m, each in self._marks.items() if m in self.dispatcher.registry}
+        self._roster.check(worker.name, marks, {m.name: each for m, each in self._marks.items()})
+        self._marks[worker] = marks
         if self._schema:
-            self._offer_schema(member, described)
+            self._offer_schema(worker, described)
         else:
-            self._descriptions[member] = described
+            self._descriptions[worker] = described
             self.dispatcher.notify()
 
-    def check_ready(self, member: Worker, ready: pb.Ready) -> None:
-        if self._schema is None or member not in self._marks:
+    def check_ready(self, worker: Worker, ready: pb.Ready) -> None:
+        if self._schema is None or worker not in self._marks:
             raise MalformedError("it claims to be ready before there is a schema")
         if not 0 < ready.records <= limits.SITE_RECORDS:
             raise MalformedError(
@@ -134,12 +136,12 @@ class SitesPopulation(Population):
                 f"1 to {limits.SITE_RECORDS:,}"
             )
         try:
-            self._roster.enrol(member.name, ready.records, self._marks[member])
+            self._roster.enrol(worker.name, ready.records, self._marks[worker])
         except StorageError as error:  # the coordinator's trouble, and not the site's
             self.dispatcher.abort(error)
 
-    def on_setup_failure(self, member: Worker, error: FedmixError) -> None:
-        if self._descriptions.pop(member, None) is None and member.name in self._compared:
+    def on_setup_failure(self, worker: Worker, error: FedmixError) -> None:
+        if self._descriptions.pop(worker, None) is None and worker.name in self._compared:
             self._expected -= 1  # it is not coming soon, so a quorum need not wait
 
     async def _first_agreement(self) -> DataSchema:
@@ -154,8 +156,8 @@ class SitesPopulation(Population):
                 if not (odd := await dispatcher.compute(_odd_one_out, described, experiment)):
                     raise
                 log.warning("%s is turned away: %s", odd, conflict)
-                if member := dispatcher.members.present.get(odd):
-                    dispatcher.dismiss(member, conflict)
+                if worker := dispatcher.registry.present.get(odd):
+                    dispatcher.dismiss(worker, conflict)
             else:
                 check_units(described, experiment)
                 self._compared = described
@@ -163,9 +165,9 @@ class SitesPopulation(Population):
                 return schema
 
     def _described(self) -> dict[str, SiteDescription]:
-        members = self.dispatcher.members
+        members = self.dispatcher.registry
         self._descriptions = {m: d for m, d in self._descriptions.items() if m in members}
-        return {member.name: description for member, description in self._descriptions.items()}
+        return {worker.name: description for worker, description in self._descriptions.items()}
 
     async def _wait_for_sites(self, present: Callable[[], Collection[str]]) -> None:
         rules = self.experiment.sites
@@ -179,13 +181,13 @@ class SitesPopulation(Population):
         )
         await self.dispatcher.wait_for(lambda: start.obstacle(self._expected))
 
-    def _offer_schema(self, member: Worker, description: SiteDescription) -> None:
+    def _offer_schema(self, worker: Worker, description: SiteDescription) -> None:
         assert self._schema
-        entry = self._roster.sites.get(member.name)
-        is_unchanged = entry and entry.holdout in (None, self._marks[member].holdout)
-        if not is_unchanged and self._compared.get(member.name) != description:
-            check_late_units(member.name, description, self._schema, self.experiment)
-        member.send(pb.CoordinatorMessage(schema=self._schema.model_dump_json()))
+        entry = self._roster.sites.get(worker.name)
+        is_unchanged = entry and entry.holdout in (None, self._marks[worker].holdout)
+        if not is_unchanged and self._compared.get(worker.name) != description:
+            check_late_units(worker.name, description, self._schema, self.experiment)
+        worker.send(pb.CoordinatorMessage(schema=self._schema.model_dump_json()))
 
 
 def _odd_one_out(described: dict[str, SiteDescription], experiment: Experiment) -> str | None:

@@ -11,13 +11,14 @@ from fedmix_server.progress.status_file import remove_status, write_status
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 from fedmix_server.workers.dispatcher import Dispatcher
-from fedmix_server.workers.members import Worker
+from fedmix_server.workers.worker import Worker
 
 _PERIOD = 0.5
 _ACTIVITIES: dict[str, Activity] = {
     "means": "making means",
     "train": "training",
     "evaluate": "evaluating",
+    "fine-tune": "training",
 }
 
 
@@ -52,17 +53,17 @@ class Monitor:
                 on_status(self._status())
 
     def _status(self) -> RunStatus:
-        workers = [self._worker(member) for member in self._dispatcher.members.present.values()]
+        workers = [self._worker(worker) for worker in self._dispatcher.registry.present.values()]
         live = {"workers": workers, "waiting_for": self._dispatcher.waiting_for}
         return self._recorded.model_copy(update=live)
 
-    def _worker(self, member: Worker) -> WorkerStatus:
+    def _worker(self, worker: Worker) -> WorkerStatus:
         registry = self._dispatcher.registry
-        task = registry.running.get(member.name)
-        resting: Activity = "loading data" if member.name in registry.preparing else "idle"
+        task = registry.running.get(worker.name)
+        resting: Activity = "loading data" if worker.name in registry.preparing else "idle"
         return WorkerStatus(
-            name=member.name,
-            device=member.device,
+            name=worker.name,
+            device=worker.device,
             activity=_ACTIVITIES[task.kind] if task else resting,
             clients=len(task.clients) if task else 0,
         )

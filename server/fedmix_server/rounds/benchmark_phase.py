@@ -1,4 +1,4 @@
-"""A stage of a benchmark run."""
+"""A phase of a benchmark run."""
 
 import heapq
 from collections import Counter

@@ -1,18 +1,15 @@
 """Check what workers send back, and keep it only if all of it is sound."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Protocol
-
-from torch import Tensor
 
 from fedmix_common import limits
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
-from fedmix_common.evaluation import Score
-from fedmix_common.experiment import Experiment
-from fedmix_common.methods.scaffold import Scaffold
-from fedmix_common.tensors.codec import runs, unpack
+from fedmix_common.methods.context import Tensors
+from fedmix_common.tasks import Score
+from fedmix_common.tensors.codec import runs, split_groups, unpack
 from fedmix_common.tensors.flat import (
     FlatTensors,
     Layout,
@@ -21,65 +18,50 @@ from fedmix_common.tensors.flat import (
     layout_difference,
     size_of,
 )
-from fedmix_common.updates.change import changes_from, magnitude
-from fedmix_common.updates.compression import compressed_layout, expand
-from fedmix_common.updates.exact_sum import ExactSum, sum_layout
-from fedmix_common.updates.rules import clipped, make_rule, most_weight
+from fedmix_common.updates.change import magnitude
+from fedmix_common.updates.pipeline import Aggregation, Pipeline
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_server.rounds.phase import Phase
 from fedmix_server.workers.registry import Attempt
 
 _LARGEST_LOSS = 1e30  # leaves room to add losses up
 
 
 class Collector(Protocol):
-    def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
+    def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
         """Refuse a result by its header, before its bytes are read."""
 
-    def add(self, attempt: Attempt, result: pb.Result, flat: FlatTensors) -> None:
+    def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
         """Take the result, or raise and change nothing. Runs off the event loop."""
 
 
 class UpdateCollector:
     def __init__(
-        self,
-        experiment: Experiment,
-        base: FlatTensors,
-        parameters: Collection[str],
-        phase: Phase,
-        scaffold: Scaffold | None,
+        self, pipeline: Pipeline, model: FlatTensors, most_weight: float, keeps_state: bool
     ) -> None:
-        self.controls: dict[str, Tensor] = {}
-        self._scaffold = scaffold
-        self.rule = make_rule(experiment, base)
-        self._base = base
-        self._parameters = parameters
-        self._clip = experiment.aggregate.clip
-        self._compress = experiment.aggregate.compress
-        self._layout = base.layout
-        if self._compress:
-            self._layout = compressed_layout(base, parameters, self._compress)
-        self._most_weight = most_weight(experiment, phase.records)
+        self.aggregation = Aggregation(pipeline, model)
+        self.states: dict[str, Tensors] = {}  # by client
+        self._pipeline, self._most_weight = pipeline, most_weight
+        self._names = {"update", *["state"] * keeps_state, *["extras"] * pipeline.method_aggregates}
         self._losses: list[tuple[float, int]] = []
 
-    def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
-        _expect(layout, self._layout if len(attempt.clients) == 1 else sum_layout(self._layout))
+    def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
+        _expect_only(layouts, self._names)
+        _expect(layouts.get("update", ()), self._pipeline.upload_layout(len(attempt.clients)))
         if result.records != attempt.records:
             raise MalformedError(f"it claims {result.records:,} records, not {attempt.records:,}")
-        _check_loss(result)
+        _check_loss(result.loss)
 
-    def add(self, attempt: Attempt, result: pb.Result, flat: FlatTensors) -> None:
-        if len(attempt.clients) > 1:
-            assert isinstance(self.rule, ExactSum)
-            self.rule.merge(flat, attempt.records, len(attempt.clients))
-        else:
-            changes = (expand if self._compress else changes_from)(self._base, flat)
-            weight = int(min(attempt.records, self._most_weight))
-            controls = self._scaffold.controls_after(attempt, changes) if self._scaffold else {}
-            if self._clip:
-                changes = clipped(changes, self._clip, self._base.layout, self._parameters)
-            self.rule.add(changes, weight)
-            self.controls |= controls
+    def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
+        nothing, weight = FlatTensors.empty(()), int(min(attempt.records, self._most_weight))
+        extras = split_groups(unpack(payloads.get("extras", nothing)))["0"]
+        if wrong := [name for name, own in extras.items() if not own.isfinite().all()]:
+            raise DivergedError(f"its extra {wrong[0]!r} holds NaN or infinity")
+        update = payloads.get("update", nothing)
+        self.aggregation.add(update, attempt.clients, attempt.records, weight, extras)
+        states = split_groups(unpack(payloads.get("state", nothing)))
+        for index, client in enumerate(attempt.clients):
+            # A view would keep the whole task's payload alive.
+            self.states[client] = {name: own.clone() for name, own in states[str(index)].items()}
         self._losses.append((result.loss, attempt.records))
 
     @property
@@ -95,8 +77,9 @@ class MeansCollector:
         self._classes = classes
         self._most_bytes_each = most_bytes_each
 
-    def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
-        if not layout:  # the clients are too small to share a mean
+    def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
+        _expect_only(layouts, {"means"})
+        if not (layout := layouts.get("means")):  # the clients are too small to share a mean
             return
         count = layout[0].shape[0] if layout[0].shape else 0
         _expect(layout, means_layout(count, self._shape, self._classes))
@@ -111,8 +94,8 @@ class MeansCollector:
                 "raise means.group_size"
             )
 
-    def add(self, attempt: Attempt, result: pb.Result, flat: FlatTensors) -> None:
-        if not flat.layout:
+    def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
+        if not (flat := payloads.get("means")) or not flat.layout:
             return
         if not magnitude(runs(flat)[0]) <= limits.MEAN_MAGNITUDE:
             raise DivergedError(
@@ -131,16 +114,19 @@ class ScoreCollector:
     def __init__(self) -> None:
         self.scores: dict[str, Score] = {}
 
-    def check(self, attempt: Attempt, result: pb.Result, layout: Layout) -> None:
-        _expect(layout, ())
-        if not result.correct <= result.records <= limits.SITE_RECORDS:
-            raise MalformedError(f"it claims {result.correct:,} of {result.records:,} correct")
-        _check_loss(result)
+    def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
+        _expect_only(layouts, set())
+        if len(result.scores) != len(attempt.clients):
+            raise MalformedError("it does not have one score for each client")
+        for score in result.scores:
+            if not score.correct <= score.records <= limits.SITE_RECORDS:
+                raise MalformedError(f"it claims {score.correct:,} of {score.records:,} correct")
+            _check_loss(score.loss_sum)
 
-    def add(self, attempt: Attempt, result: pb.Result, flat: FlatTensors) -> None:
-        if result.records:
-            score = Score(result.records, result.correct, result.loss * result.records)
-            self.scores[attempt.worker] = score
+    def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
+        for client, score in zip(attempt.clients, result.scores, strict=True):
+            if score.records:
+                self.scores[client] = Score(score.records, score.correct, score.loss_sum)
 
 
 def means_layout(count: int, shape: tuple[int, ...], classes: int) -> Layout:
@@ -156,6 +142,11 @@ def _expect(layout: Layout, expected: Layout) -> None:
         raise MalformedError(difference)
 
 
-def _check_loss(result: pb.Result) -> None:
-    if not abs(result.loss) <= _LARGEST_LOSS:
-        raise DivergedError(f"its loss is {result.loss}")
+def _expect_only(layouts: Mapping[str, Layout], names: set[str]) -> None:
+    if others := layouts.keys() - names:
+        raise MalformedError(f"it has a payload {min(others)!r}, which was not asked for")
+
+
+def _check_loss(loss: float) -> None:
+    if not abs(loss) <= _LARGEST_LOSS:
+        raise DivergedError(f"its loss is {loss}")

@@ -25,7 +25,7 @@ class Phase(ABC):
 
     @abstractmethod
     def obstacle(self) -> str | None:
-        """What the stage waits for, or None if it may close. Raises if it never can."""
+        """What the phase waits for, or None if it may close. Raises if it never can."""
 
     def assign(self) -> list[Attempt]:
         return [
@@ -57,7 +57,9 @@ class Phase(ABC):
         return WorkerError(text)
 
     def _title(self) -> str:
-        work = {"means": "Making means", "train": "Training", "evaluate": "Evaluation"}[self.kind]
+        work = {"means": "Making means", "train": "Training", "evaluate": "Evaluation"}.get(
+            self.kind, "Fine-tuning"
+        )
         return f"{work} in round {self.round}" if self.round else work
 
 

@@ -1,4 +1,4 @@
-"""A stage of a sites run."""
+"""A phase of a sites run."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -10,7 +10,7 @@ _REDIAL_SECONDS = 3.0  # for sites that were dialling already
 
 
 class SettledWorkers:
-    """Waits until nobody has joined for a while, so that a short run does not outrun its crew."""
+    """Waits until nobody has joined for a while, so that a short run leaves no worker out."""
 
     def __init__(self, registry: WorkerRegistry, quiet_seconds: float) -> None:
         self._registry = registry

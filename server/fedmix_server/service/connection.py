@@ -1,18 +1,17 @@
-"""Reads one worker's stream and passes what it says to the federation."""
+"""Reads one worker's stream and passes what it says to the dispatcher."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from fedmix_common import limits
 from fedmix_common.errors import FedmixError
 from fedmix_common.tensors.flat import MalformedError, size_of
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import bare_chunk, read_manifest, receive_tensors
+from fedmix_common.wire.chunks import bare_chunk, read_layout, receive_tensors
 from fedmix_common.wire.errors import printable, remote_error
 from fedmix_server.population.base import Population
 from fedmix_server.service.budget import UploadBudget
-from fedmix_server.workers.members import Worker
+from fedmix_server.workers.worker import Worker
 
 log = logging.getLogger("fedmix")
 
@@ -27,14 +26,14 @@ class _StreamEnded(Exception):
 class Connection:
     def __init__(
         self,
-        member: Worker,
+        worker: Worker,
         read: Callable[[], Awaitable[pb.WorkerMessage | None]],
         population: Population,
         budget: UploadBudget,
         on_ready: Callable[[Worker, pb.Ready], None],
     ) -> None:
         self.messages_heard = 0
-        self._member = member
+        self._worker = worker
         self._read = read
         self._population = population
         self._dispatcher = population.dispatcher
@@ -45,30 +44,30 @@ class Connection:
 
     async def listen(self) -> None:
         """Return when the worker closes its stream."""
-        member, dispatcher = self._member, self._dispatcher
+        worker, dispatcher = self._worker, self._dispatcher
         while message := self._unread or await self._read():
             self._unread = None
             self.messages_heard += 1
-            if member not in dispatcher.members or dispatcher.farewell:
+            if worker not in dispatcher.registry or dispatcher.farewell:
                 continue
             try:
                 await self._handle(message)
             except _StreamEnded:
                 return
             except FedmixError as error:
-                log.warning("%s is turned away: %s", member.name, error)
-                self._population.on_setup_failure(member, error)
-                dispatcher.dismiss(member, type(error)(f"The coordinator refused: {error}"))
+                log.warning("%s is turned away: %s", worker.name, error)
+                self._population.on_setup_failure(worker, error)
+                dispatcher.dismiss(worker, type(error)(f"The coordinator refused: {error}"))
 
     async def _handle(self, message: pb.WorkerMessage) -> None:
-        is_preparing = self._member.name in self._dispatcher.registry.preparing
+        is_preparing = self._worker.name in self._dispatcher.registry.preparing
         match message.WhichOneof("body"):
             case "description" if is_preparing and not self._has_described:
                 self._has_described = True
-                self._population.on_description(self._member, message.description, message.marks)
+                self._population.on_description(self._worker, message.description, message.marks)
             case "ready" if is_preparing:
-                self._population.check_ready(self._member, message.ready)
-                self._on_ready(self._member, message.ready)
+                self._population.check_ready(self._worker, message.ready)
+                self._on_ready(self._worker, message.ready)
             case "result":
                 await self._take_result(message.result, message.chunk)
             case "failure":
@@ -80,18 +79,21 @@ class Connection:
 
     async def _take_result(self, result: pb.Result, chunk: bytes) -> None:
         dispatcher = self._dispatcher
-        if not (attempt := dispatcher.attempt_of(self._member, result.id)):
+        if not (attempt := dispatcher.attempt_of(self._worker, result.id)):
             log.warning(
                 "%s: its result was rejected: it is stale, for round %d, attempt %d.",
-                *(self._member.name, result.id.round, result.id.attempt),
+                *(self._worker.name, result.id.round, result.id.attempt),
             )
             return
         try:
-            layout = read_manifest(result.manifest, limits.MODEL_BYTES)
-            if dispatcher.expects(attempt, result, layout):
-                async with self._budget.room_for(size_of(layout)):
-                    flat = await receive_tensors(layout, self._next_chunk, chunk)
-                    await dispatcher.deliver(attempt, result, flat)
+            layouts = {header.name: read_layout(header) for header in result.payloads}
+            if dispatcher.expects(attempt, result, layouts):
+                async with self._budget.room_for(sum(map(size_of, layouts.values()))):
+                    payloads = {}
+                    for name, layout in layouts.items():
+                        payloads[name] = await receive_tensors(layout, self._next_chunk, chunk)
+                        chunk = b""
+                    await dispatcher.deliver(attempt, result, payloads)
         except FedmixError as error:
             dispatcher.reject(attempt, type(error)(printable(str(error))))
 
@@ -108,10 +110,10 @@ class Connection:
         return chunk
 
     def _take_failure(self, failure: pb.Failure) -> None:
-        member, error = self._member, remote_error(failure)
+        worker, error = self._worker, remote_error(failure)
         if not failure.HasField("id"):
-            log.warning("%s could not start: %s", member.name, error)
-            self._population.on_setup_failure(member, error)
-            self._dispatcher.dismiss(member, error)
-        elif attempt := self._dispatcher.attempt_of(member, failure.id):
+            log.warning("%s could not start: %s", worker.name, error)
+            self._population.on_setup_failure(worker, error)
+            self._dispatcher.dismiss(worker, error)
+        elif attempt := self._dispatcher.attempt_of(worker, failure.id):
             self._dispatcher.fail(attempt, error)

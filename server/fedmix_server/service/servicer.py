@@ -16,8 +16,9 @@ from fedmix_server.population.base import Population
 from fedmix_server.service.auth import token_digest
 from fedmix_server.service.budget import UploadBudget
 from fedmix_server.service.connection import Connection
+from fedmix_server.trust.admission import Admission
 from fedmix_server.trust.secrets import Secrets
-from fedmix_server.workers.members import Worker, finish_message
+from fedmix_server.workers.worker import Worker, finish_message
 
 log = logging.getLogger("fedmix")
 Context = grpc.aio.ServicerContext[pb.WorkerMessage, pb.CoordinatorMessage]
@@ -29,7 +30,11 @@ _SITE_UPLOADS = 8  # sites may be on slow links, which should not queue behind e
 
 class Servicer:
     def __init__(
-        self, population: Population, secrets: Secrets, on_platform: Callable[[str], None]
+        self,
+        population: Population,
+        secrets: Secrets,
+        method: str,
+        on_platform: Callable[[str], None],
     ) -> None:
         self.last_arrival = population.dispatcher.registry.clock()
         self._population = population
@@ -38,6 +43,7 @@ class Servicer:
         self._on_platform = on_platform
         self._experiment = encode_experiment(population.experiment)
         is_sites_run = population.experiment.is_sites_run
+        self._method, self._admission = method, Admission(secrets, is_sites_run)
         self._budget = UploadBudget(_SITE_UPLOADS) if is_sites_run else UploadBudget()
         self._instances: dict[str, str] = {}  # by name, the process that was last ready
         self._latecomers: set[str] = set()  # the processes that dialled after the end
@@ -52,26 +58,26 @@ class Servicer:
         hello = first.hello if first else pb.Hello()
         self._note_arrival(hello)
         try:
-            member = self._admit(hello, context)
+            worker = self._admit(hello, context)
         except FedmixError as error:
             log.warning("A worker at %s is turned away: %s", context.peer(), error)
             await context.write(finish_message(error))
             return
-        connection = Connection(member, read, self._population, self._budget, self._on_ready)
+        connection = Connection(worker, read, self._population, self._budget, self._on_ready)
         listening = asyncio.create_task(connection.listen())
-        speaking = asyncio.create_task(self._speak(member, context, hello.wants_pulses))
+        speaking = asyncio.create_task(self._speak(worker, context))
         try:
             await asyncio.wait((listening, speaking), return_when=asyncio.FIRST_COMPLETED)
             if speaking.done() and not speaking.exception():
-                await self._see_off(member, connection, listening)
+                await self._see_off(worker, connection, listening)
             if listening.done():
                 listening.result()
         finally:
             listening.cancel()
             speaking.cancel()
-            if member in self._dispatcher.members and not self._dispatcher.farewell:
-                log.info("%s has left.", member.name)
-            self._dispatcher.leave(member)
+            if worker in self._dispatcher.registry and not self._dispatcher.farewell:
+                log.info("%s has left.", worker.name)
+            self._dispatcher.leave(worker)
 
     def _note_arrival(self, hello: pb.Hello) -> None:
         """A worker that keeps dialling for an extension must not keep a finished run open."""
@@ -81,13 +87,13 @@ class Servicer:
             self._latecomers.add(hello.instance)
 
     async def _see_off(
-        self, member: Worker, connection: Connection, listening: asyncio.Task[None]
+        self, worker: Worker, connection: Connection, listening: asyncio.Task[None]
     ) -> None:
         """On a slow link the last word may be behind a model. A worker pulses until it hears."""
         while not listening.done():
             heard = connection.messages_heard
             await asyncio.wait((listening,), timeout=_GOODBYE_SECONDS)
-            if connection.messages_heard == heard or member not in self._dispatcher.members:
+            if connection.messages_heard == heard or worker not in self._dispatcher.registry:
                 return
 
     def _admit(self, hello: pb.Hello, context: Context) -> Worker:
@@ -95,26 +101,30 @@ class Servicer:
         digest = token_digest(context.invocation_metadata())
         if not hello.instance or not (grant := self._secrets.grants().get(digest)):
             raise RefusedError("The greeting is malformed.")
-        member = dispatcher.join(dispatcher.members.name_for(hello, grant), hello, digest)
-        welcome = pb.Welcome(name=member.name, slot=member.slot, experiment=self._experiment)
-        member.send(dispatcher.farewell or pb.CoordinatorMessage(welcome=welcome))
-        return member
+        name = self._admission.name_for(hello, grant, dispatcher.registry.present)
+        dispatcher.join(worker := Worker(name, hello.instance, digest, hello.host, hello.slot))
+        welcome = pb.Welcome(
+            name=name, slot=worker.slot, experiment=self._experiment, method=self._method
+        )
+        worker.send(dispatcher.farewell or pb.CoordinatorMessage(welcome=welcome))
+        return worker
 
-    def _on_ready(self, member: Worker, ready: pb.Ready) -> None:
+    def _on_ready(self, worker: Worker, ready: pb.Ready) -> None:
         records = f", with {ready.records:,} records" if ready.records else ""
-        member.device = printable(ready.device, 100)
-        log.info("%s has joined, on %s%s.", member.name, member.device, records)
-        restarted = self._instances.get(member.name) != member.instance
-        self._instances[member.name] = member.instance
-        self._dispatcher.mark_ready(member, ready.records, restarted=restarted)
+        worker.holds["base"] = ready.base
+        worker.device = printable(ready.device, 100)
+        log.info("%s has joined, on %s%s.", worker.name, worker.device, records)
+        restarted = self._instances.get(worker.name) != worker.instance
+        self._instances[worker.name] = worker.instance
+        self._dispatcher.mark_ready(worker, ready.records, restarted=restarted)
         self._on_platform(printable(ready.platform, 200))
 
     @staticmethod
-    async def _speak(member: Worker, context: Context, pulses: bool) -> None:
+    async def _speak(worker: Worker, context: Context) -> None:
         while True:
             try:
-                async with asyncio.timeout(PULSE_SECONDS if pulses else None):
-                    messages = await member.outbox.get()
+                async with asyncio.timeout(PULSE_SECONDS):
+                    messages = await worker.outbox.get()
             except TimeoutError:
                 messages = [pb.CoordinatorMessage()]
             for message in messages:

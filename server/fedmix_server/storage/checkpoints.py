@@ -3,9 +3,9 @@
 import logging
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 import safetensors.numpy
 import safetensors.torch
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedmix_common.storage import write_atomically
-from fedmix_common.tensors.codec import pack, unpack
+from fedmix_common.tensors.codec import join_groups, pack, split_groups, unpack
 from fedmix_server.state import GlobalState
 
 log = logging.getLogger("fedmix")
@@ -30,12 +30,10 @@ class Checkpoints:
             "velocity": state.velocity,
             "average": unpack(state.average) if state.average else {},
             "squares": state.squares,
-            "controls": state.controls,
+            "server": state.server,
+            **{f"client {quote(name, safe='')}": kept for name, kept in state.clients.items()},
         }
-        tensors = {
-            f"{group}/{name}": tensor for group in groups for name, tensor in groups[group].items()
-        }
-        content = _serialised(tensors)
+        content = _serialised(join_groups(groups))
         name = f"round-{state.round:06}-{zlib.crc32(content):08x}.safetensors"
         write_atomically(self._folder / name, content)
 
@@ -71,10 +69,18 @@ def _serialised(tensors: dict[str, Tensor]) -> bytes:
 
 
 def _state(round_number: int, tensors: dict[str, Tensor]) -> GlobalState:
-    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        group, _, name = key.partition("/")
-        groups[group][name] = tensor
-    average = pack(groups["average"]) if groups["average"] else None
-    weights, squares, controls = pack(groups["weights"]), groups["squares"], groups["controls"]
-    return GlobalState(round_number, weights, groups["velocity"], average, squares, controls)
+    groups = split_groups(tensors)
+    weights = pack(groups["weights"])
+    for client, control in groups["controls"].items():  # format 1 had SCAFFOLD's flat
+        parts = control.split([spec.values for spec in weights.layout])
+        for spec, part in zip(weights.layout, parts, strict=True):
+            groups["server"][f"control/{client}/{spec.name}"] = part.view(spec.shape)
+    return GlobalState(
+        round_number,
+        weights,
+        groups["velocity"],
+        pack(groups["average"]) if groups["average"] else None,
+        groups["squares"],
+        groups["server"],
+        {unquote(name[7:]): kept for name, kept in groups.items() if name.startswith("client ")},
+    )

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from fedmix_common.data.records import Benchmark, Means
 from fedmix_common.errors import StorageError
-from fedmix_common.evaluation import Score
 from fedmix_common.storage import write_atomically
+from fedmix_common.tasks import Score
 
 log = logging.getLogger("fedmix")
 Stored = TypeVar("Stored", bound=BaseModel)

@@ -65,7 +65,9 @@ def as_stored(experiment: Experiment, folder: Path) -> Experiment:
 def differences(folder: Path, wanted: Experiment) -> list[str]:
     """Those that keep `wanted` from going on where the run in `folder` stopped."""
     old, new = read_experiment(folder).resolved(), wanted.resolved()
-    free = {*_ADJUSTABLE, *(["rounds"] if new["rounds"] > old["rounds"] else [])}
+    free = set(_ADJUSTABLE)
+    if new["rounds"] > old["rounds"] and wanted.train.schedule != "cosine":
+        free.add("rounds")
     if read_header(folder, RunHeader).version == 1:
         # Its files may now need a key to be read as before, which their fingerprint confirms.
         free |= {"data.label", *READING_KEYS} - old.keys()

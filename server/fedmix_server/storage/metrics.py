@@ -31,12 +31,14 @@ class RoundMetrics(BaseModel):
     workers: list[str]
     sites: dict[str, SiteScore] = {}  # on each site's own held-out records
     sites_accuracy: float | None = None
+    personal: dict[str, SiteScore] = {}  # of each client, after the last round and fine-tuning
+    personal_accuracy: float | None = None
     absent: list[str] = []  # sites that the round closed without
     unjoined: int = 0  # how many more are expected, and have not come yet
     unscored: list[str] = []  # sites that have no part in `sites`
     below_chance: list[str] = []  # sites at which a random answer would do better
     phase_seconds: dict[str, float] = {}  # means, train, aggregate, evaluate and record
-    tensor_bytes: dict[str, int] = {}  # model and pool go out; update and means come in
+    tensor_bytes: dict[str, int] = {}  # by the name of the payload
 
     @property
     def wall_seconds(self) -> float:

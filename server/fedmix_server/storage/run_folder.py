@@ -1,6 +1,6 @@
 """A run's folder: what it holds, and whether an experiment may go on in it. It has no secrets."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import ConflictError, InputError, StorageError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.loading import to_toml
+from fedmix_common.methods.custom import method_digest
 from fedmix_common.storage import write_atomically
-from fedmix_common.tensors.codec import unpack
+from fedmix_common.tensors.codec import pack, unpack
+from fedmix_common.tensors.flat import FlatTensors
 from fedmix_server.state import GlobalState
 from fedmix_server.storage.checkpoints import Checkpoints
 from fedmix_server.storage.details import Details
@@ -31,7 +33,16 @@ from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog
 
 REPORT_FILE = "report.html"
 _MODEL_FILE = "model.safetensors"
-_OWN_NAMES = (EXPERIMENT_FILE, METRICS_FILE, _MODEL_FILE, REPORT_FILE, "checkpoints", "details")
+_BASE_FILE = "base.safetensors"
+_OWN_NAMES = (
+    _BASE_FILE,
+    EXPERIMENT_FILE,
+    METRICS_FILE,
+    _MODEL_FILE,
+    REPORT_FILE,
+    "checkpoints",
+    "details",
+)
 
 
 class SiteEntry(BaseModel):
@@ -48,6 +59,9 @@ class RunInfo(RunHeader):
     fingerprint: str = ""  # of a benchmark's records and split, or a sites run's test set
     platforms: list[str] = Field([])  # workers' kinds of device, threads, precision and versions
     data_schema: DataSchema | None = None
+    method: str = ""  # a hash of the user's own
+    base: str = ""  # a hash of the tensors that are not averaged, if there are any
+    local: list[str] = Field([])  # those of them that each client has its own values of
     sites: dict[str, SiteEntry] = Field({})
 
 
@@ -82,14 +96,29 @@ class RunFolder:
             except safetensors.SafetensorError:
                 raise StorageError(f"{self._model} is damaged.") from None
         if state := self.checkpoints.newest():
-            return unpack(state.delivered)
+            return unpack(self.base()) | unpack(state.delivered)
         raise InputError(f"The run in {self.path} has not finished a round.")
 
     def update(self, **changes: Any) -> None:
         self._write_info(self.info().model_copy(update=changes))
 
+    def base(self) -> FlatTensors:
+        path, digest = self.path / _BASE_FILE, self.info().base
+        if not digest:
+            return FlatTensors.empty(())
+        with suppress(OSError, safetensors.SafetensorError):
+            if (base := pack(safetensors.torch.load_file(path))).digest() == digest:
+                return base
+        raise StorageError(f"{path} is missing or damaged. Restore it, or choose another --out.")
+
+    def save_base(self, base: FlatTensors, local: Collection[str]) -> None:
+        if base.layout:
+            write_atomically(self.path / _BASE_FILE, safetensors.torch.save(unpack(base)))
+        self.update(base=base.digest() if base.layout else "", local=sorted(local))
+
     def save_model(self, state: GlobalState) -> None:
-        write_atomically(self._model, safetensors.torch.save(unpack(state.delivered)))
+        weights = unpack(self.base()) | unpack(state.delivered)
+        write_atomically(self._model, safetensors.torch.save(weights))
 
     def end(self, state: str, error: str | None = None) -> None:
         """The last report goes first, so that a crash leaves none rather than an outdated one."""
@@ -108,8 +137,13 @@ class RunFolder:
         elif self._has_results() and (changes := differences(self.path, experiment)):
             raise ConflictError(
                 f"{self.path} holds another experiment: {'; '.join(changes)}. "
-                "Only rounds may be raised, and keys of [sites] changed. "
+                "Only [sites] may change, and rounds be raised unless the schedule is cosine. "
                 "Choose another --out for a new run."
+            )
+        elif self._has_results() and self.info().method != _digest_of_method(experiment):
+            raise ConflictError(
+                f"{experiment.method.name} has changed since the run in {self.path} began. "
+                "Restore it, or choose another --out."
             )
 
     def has_begun(self) -> bool:
@@ -128,7 +162,9 @@ class RunFolder:
         with exclusive(self.path):
             self.check_usable(experiment)
             if not self._has_results():
-                self._write_info(RunInfo(fingerprint=fingerprint))
+                self._write_info(
+                    RunInfo(fingerprint=fingerprint, method=_digest_of_method(experiment))
+                )
                 self.details.clear()
             elif self.info().fingerprint not in (fingerprint, ""):
                 what = f"test set {experiment.data.path}" if experiment.is_sites_run else "data"
@@ -167,3 +203,7 @@ class RunFolder:
 
     def _write_info(self, info: RunInfo) -> None:
         write_atomically(self._info, info.model_dump_json(indent=2) + "\n")
+
+
+def _digest_of_method(experiment: Experiment) -> str:
+    return method_digest(experiment.method.name) if experiment.method.is_custom else ""

@@ -1,4 +1,4 @@
-"""The connected workers as one team: hands out a stage's tasks and takes in the results.
+"""The connected workers as one team: hands out a phase's tasks and takes in the results.
 
 Connections only queue what they receive. One task, the caller of `gather`, acts on it, so no
 result is ever half counted.
@@ -19,30 +19,36 @@ from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.progress.meter import Meter
 from fedmix_server.rounds.collectors import Collector
 from fedmix_server.rounds.phase import Phase
-from fedmix_server.workers.members import Members, Payload, Worker, finish_message
+from fedmix_server.trust.secrets import Secrets
 from fedmix_server.workers.registry import Attempt, WorkerRegistry
 from fedmix_server.workers.waiting import WaitNotice
+from fedmix_server.workers.worker import Payload, Worker, finish_message
 
 log = logging.getLogger("fedmix")
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _TICK = 0.25  # how often deadlines and revoked invites are looked at
-_KINDS = {"means": pb.Task.MEANS, "train": pb.Task.TRAIN, "evaluate": pb.Task.EVALUATE}
-_PRODUCTS = {"means": "means", "train": "update", "evaluate": "score"}
+_KINDS = {
+    "means": (pb.Task.MEANS, "means"),
+    "train": (pb.Task.TRAIN, "update"),
+    "evaluate": (pb.Task.EVALUATE, "score"),
+    "fine-tune": (pb.Task.FINE_TUNE, "score"),
+}
+OwnPayloads = Callable[[Sequence[str]], list[Payload]]  # for a task's clients alone
 
 
 @dataclass(frozen=True)
 class _Delivery:
     attempt: Attempt
     result: pb.Result
-    flat: FlatTensors
+    payloads: dict[str, FlatTensors]
     handled: asyncio.Event
 
 
 class Dispatcher:
-    def __init__(self, run_id: str, members: Members, executor: Executor) -> None:
-        self.members = members
+    def __init__(self, run_id: str, secrets: Secrets, executor: Executor) -> None:
+        self._secrets = secrets
         self.registry = WorkerRegistry(time.monotonic)
         self.farewell: pb.CoordinatorMessage | None = None  # set once the run is over
         self.revoked: set[str] = set()  # sites whose invites have ended
@@ -68,55 +74,57 @@ class Dispatcher:
         self._fatal = self._fatal or error
         self.notify()
 
-    def join(self, name: str, hello: pb.Hello, token_digest: str) -> Worker:
-        if older := self.members.present.get(name):
-            self.dismiss(older, ConflictError(f"A newer connection has taken the name {name!r}."))
-        self.revoked.discard(name)
-        self.registry.join(name)
+    def join(self, worker: Worker) -> None:
+        if older := self.registry.present.get(worker.name):
+            taken = ConflictError(f"A newer connection has taken the name {worker.name!r}.")
+            self.dismiss(older, taken)
+        self.revoked.discard(worker.name)
+        self.registry.join(worker)
         self.notify()
-        return self.members.add(name, hello, token_digest)
 
-    def leave(self, member: Worker) -> None:
-        if member in self.members:
-            self.members.remove(member)
-            self.registry.leave(member.name)
+    def leave(self, worker: Worker) -> None:
+        if worker in self.registry:
+            self.registry.leave(worker.name)
             self.notify()
 
-    def dismiss(self, member: Worker, error: FedmixError) -> None:
-        member.send(finish_message(error))
-        self.leave(member)
+    def dismiss(self, worker: Worker, error: FedmixError) -> None:
+        worker.send(finish_message(error))
+        self.leave(worker)
 
-    def mark_ready(self, member: Worker, records: int, *, restarted: bool) -> None:
-        self.registry.mark_ready(member.name, records)
+    def mark_ready(self, worker: Worker, records: int, *, restarted: bool) -> None:
+        self.registry.mark_ready(worker.name, records)
         if restarted and self._phase:
-            self._phase.failures.pop(member.name, None)
+            self._phase.failures.pop(worker.name, None)
         self.notify()
 
-    def attempt_of(self, member: Worker, task: pb.TaskId) -> Attempt | None:
-        """The member's running attempt, if that is what `task` names."""
-        attempt = self.registry.running.get(member.name) if member in self.members else None
+    def attempt_of(self, worker: Worker, task: pb.TaskId) -> Attempt | None:
+        """The worker's running attempt, if that is what `task` names."""
+        attempt = self.registry.running.get(worker.name) if worker in self.registry else None
         return attempt if attempt and self._task_id(attempt) == task else None
 
-    def expects(self, attempt: Attempt, result: pb.Result, layout: Layout) -> bool:
+    def expects(self, attempt: Attempt, result: pb.Result, layouts: dict[str, Layout]) -> bool:
         """Whether the result's bytes are worth reading. Raises if its header is unsound."""
         if self._collector and self._wants(attempt):
-            self._collector.check(attempt, result, layout)
+            self._collector.check(attempt, result, layouts)
             return True
         self._release(attempt)
         return False
 
-    async def deliver(self, attempt: Attempt, result: pb.Result, flat: FlatTensors) -> None:
-        self.meter.count(_PRODUCTS[attempt.kind], len(flat.buffer))
+    async def deliver(
+        self, attempt: Attempt, result: pb.Result, payloads: dict[str, FlatTensors]
+    ) -> None:
+        for name, flat in payloads.items():
+            self.meter.count(name, len(flat.buffer))
         if not self._wants(attempt):
             self._release(attempt)
             return
         handled = asyncio.Event()
-        self._deliveries.append(_Delivery(attempt, result, flat, handled))
+        self._deliveries.append(_Delivery(attempt, result, payloads, handled))
         self.notify()
         await handled.wait()
 
     def reject(self, attempt: Attempt, error: FedmixError) -> None:
-        product = _PRODUCTS[attempt.kind]
+        product = _KINDS[attempt.kind][1]
         self.fail(attempt, type(error)(f"its {product} was rejected: {error}."))
 
     def fail(self, attempt: Attempt, error: FedmixError) -> None:
@@ -148,18 +156,17 @@ class Dispatcher:
         self,
         phase: Phase,
         collector: Collector,
-        shipments: Sequence[Payload],
-        drift_for: Callable[[Attempt], FlatTensors] | None = None,
+        payloads: Sequence[Payload],
+        own: OwnPayloads = lambda clients: [],
     ) -> None:
-        """Run a stage until it closes. Its results end up in `collector`."""
+        """Run a phase until it closes. Its results end up in `collector`."""
 
         def step() -> str | None:
             if phase.obstacle() is None:
                 return None
             self._cancel_unwanted()
             for attempt in phase.assign():
-                own = [Payload("drift", drift_for(attempt))] if drift_for else []
-                self._send_task(attempt, [*shipments, *own])
+                self._send_task(attempt, [*payloads, *own(attempt.clients)])
             return phase.obstacle()
 
         self._phase, self._collector = phase, collector
@@ -174,8 +181,8 @@ class Dispatcher:
 
     def say_farewell(self, error: FedmixError | None) -> None:
         self.farewell = finish_message(error)
-        for member in self.members.present.values():
-            member.send(self.farewell)
+        for worker in self.registry.present.values():
+            worker.send(self.farewell)
 
     async def _take(self, delivery: _Delivery) -> None:
         attempt = delivery.attempt
@@ -183,7 +190,7 @@ class Dispatcher:
             self._release(attempt)
             return
         try:
-            await self.compute(self._collector.add, attempt, delivery.result, delivery.flat)
+            await self.compute(self._collector.add, attempt, delivery.result, delivery.payloads)
         except FedmixError as error:
             self.reject(attempt, error)
         else:
@@ -196,32 +203,37 @@ class Dispatcher:
         self.registry.release(attempt)
         self.notify()
 
-    def _send_task(self, attempt: Attempt, shipments: Sequence[Payload]) -> None:
-        member = self.members.present[attempt.worker]
-        for shipment in shipments:
-            self.meter.count(shipment.kind, member.ship(shipment))
+    def _send_task(self, attempt: Attempt, payloads: Sequence[Payload]) -> None:
+        worker = self.registry.present[attempt.worker]
+        for payload in payloads:
+            self.meter.count(payload.name, worker.send_payload(payload))
         task = pb.Task(
             id=self._task_id(attempt),
-            kind=_KINDS[attempt.kind],
+            kind=_KINDS[attempt.kind][0],
             clients=attempt.clients,
-            host_workers=self.members.neighbours(member),
+            host_workers=self.registry.neighbours(worker),
+            payloads=[payload.name for payload in payloads],
+            base=next((payload.id for payload in payloads if payload.name == "base"), ""),
         )
-        member.send(pb.CoordinatorMessage(task=task))
+        worker.send(pb.CoordinatorMessage(task=task))
 
     def _cancel_unwanted(self) -> None:
         for attempt in self.registry.running.values():
-            member = self.members.present[attempt.worker]
-            if member.cancelled != attempt.number and not self._wants(attempt):
-                member.cancelled = attempt.number
-                member.send(pb.CoordinatorMessage(cancel=self._task_id(attempt)))
+            worker = self.registry.present[attempt.worker]
+            if worker.cancelled != attempt.number and not self._wants(attempt):
+                worker.cancelled = attempt.number
+                worker.send(pb.CoordinatorMessage(cancel=self._task_id(attempt)))
 
     def _dismiss_revoked(self) -> None:
         if self.registry.clock() >= self._next_audit:
             self._next_audit = self.registry.clock() + _TICK
-            for member in self.members.revoked():
-                log.warning("%s is dismissed: its invite has ended.", member.name)
-                self.revoked.add(member.name)
-                self.dismiss(member, RefusedError("This invite has ended. Ask for a new one."))
+            grants = self._secrets.grants()
+            for worker in [
+                w for w in self.registry.present.values() if w.token_digest not in grants
+            ]:
+                log.warning("%s is dismissed: its invite has ended.", worker.name)
+                self.revoked.add(worker.name)
+                self.dismiss(worker, RefusedError("This invite has ended. Ask for a new one."))
 
     def _task_id(self, attempt: Attempt) -> pb.TaskId:
         return pb.TaskId(run=self._run_id, round=attempt.round, attempt=attempt.number)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["means", "train", "evaluate"]
+from fedmix_server.workers.worker import Worker
+
+Kind = Literal["means", "train", "evaluate", "fine-tune"]
 
 _LEAST_PATIENCE = 10.0
 _BLIND_PATIENCE = 600.0  # before any task of the kind has finished
@@ -26,16 +28,31 @@ class Attempt:
 class WorkerRegistry:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
+        self.present: dict[str, Worker] = {}
         self.preparing: set[str] = set()
         self.ready: dict[str, int] = {}  # a site's records, or 0 for a benchmark worker
         self.idle: dict[str, None] = {}  # longest idle first, so that every worker gets a turn
         self.running: dict[str, Attempt] = {}
+        self._slots: dict[str, set[int]] = defaultdict(set)  # by host
         self._numbers = itertools.count(1)
         self._paces: dict[Kind, deque[float]] = defaultdict(lambda: deque(maxlen=32))
 
-    def join(self, worker: str) -> None:
-        self.leave(worker)
-        self.preparing.add(worker)
+    def __contains__(self, worker: Worker) -> bool:
+        return self.present.get(worker.name) is worker
+
+    def join(self, worker: Worker) -> None:
+        """It keeps its slot if that is free, and otherwise gets the lowest that is."""
+        self.leave(worker.name)
+        taken = self._slots[worker.host]
+        slots = itertools.chain([worker.slot], itertools.count())
+        worker.slot = next(slot for slot in slots if slot not in taken)
+        taken.add(worker.slot)
+        self.present[worker.name] = worker
+        self.preparing.add(worker.name)
+
+    def neighbours(self, worker: Worker) -> int:
+        """How many workers share its machine, itself included."""
+        return len(self._slots[worker.host])
 
     def mark_ready(self, worker: str, records: int = 0) -> None:
         self.preparing.remove(worker)
@@ -43,6 +60,8 @@ class WorkerRegistry:
         self.idle[worker] = None
 
     def leave(self, worker: str) -> None:
+        if gone := self.present.pop(worker, None):
+            self._slots[gone.host].remove(gone.slot)
         self.preparing.discard(worker)
         for table in (self.ready, self.idle, self.running):
             table.pop(worker, None)

@@ -1,4 +1,4 @@
-"""Takes a step by replay where that is shown to give the usual result, and else as usual."""
+"""Takes a step by replay where that is shown to give the usual result."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -39,9 +39,7 @@ class _Recording:
 class Replayer:
     """One kind of step, which changes only the model and `state`.
 
-    Batches of `rows` records are replayed, from the first, and on a GPU batches of any size. So how
-    a step is taken never depends on what was trained before. Whatever differs between steps must be
-    among their input tensors. Without `verdicts`, nothing is replayed.
+    Whatever differs between steps must be among their input tensors.
     """
 
     def __init__(
@@ -49,42 +47,32 @@ class Replayer:
         make_step: Callable[[], Step],
         model: nn.Module,
         state: Sequence[Tensor],
-        rows: int,
-        verdicts: Verdicts | None,
+        verdicts: Verdicts,
     ) -> None:
-        self._make_step, self._model, self._state, self._rows = make_step, model, state, rows
+        self._make_step, self._model, self._state = make_step, model, state
         self._verdicts = verdicts
         self._graphs: Graphs | None = None
         self._recordings: dict[tuple[torch.Size, ...], _Recording | None] = {}
         self._feeders: dict[tuple[torch.Size, ...], BatchFeeder] = {}
-        self._usual: dict[int, Step] = {}
 
     @property
     def is_replaying(self) -> bool:
         return any(self._recordings.values()) or bool(self._feeders)
 
-    def reset(self) -> None:
-        """Forget what the usual steps have learned about the model, before each client."""
-        self._usual.clear()
+    def one(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        """The step's loss, or None if it cannot be replayed and so was not taken."""
+        shapes = tuple([each.shape for each in inputs])
+        if shapes not in self._recordings:
+            self._recordings[shapes] = self._try_recording(inputs, self._verdicts.get(shapes))
+            self._verdicts.setdefault(shapes, bool(self._recordings[shapes]))
+        recording = self._recordings[shapes]
+        return recording(*inputs) if recording else None
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        rows = inputs[0].shape[0]
-        if self._verdicts is not None and (rows == self._rows or inputs[0].is_cuda):
-            shapes = tuple(each.shape for each in inputs)
-            if shapes not in self._recordings:
-                self._recordings[shapes] = self._try_recording(inputs, self._verdicts.get(shapes))
-                self._verdicts.setdefault(shapes, bool(self._recordings[shapes]))
-            if recording := self._recordings[shapes]:
-                return recording(*inputs)
-        if rows not in self._usual:
-            self._usual[rows] = self._make_step()
-        return self._usual[rows](*inputs)
-
-    def several(self, *stacks: Tensor) -> Tensor:
+    def several(self, stacks: Sequence[Tensor]) -> Tensor | None:
         """A step for each entry of the stacks' first axis, with less work for the host."""
         shapes = tuple(each.shape[1:] for each in stacks)
-        if not (self._verdicts and self._verdicts.get(shapes)):
-            return torch.stack([self(*inputs) for inputs in zip(*stacks, strict=True)])
+        if not self._verdicts.get(shapes):
+            return None
         if shapes not in self._feeders:
             device, example = stacks[0].device, [each[0] for each in stacks]
             start = _Snapshot(self._model, self._state, device)

@@ -37,14 +37,14 @@ def record(step: Callable[[], Tensor], model: nn.Module, device: torch.device) -
 def _python_state(model: nn.Module) -> Any:
     numpy_state = np.random.get_state(legacy=False)["state"]
     draws = random.getstate(), numpy_state["key"].tobytes(), numpy_state["pos"]
-    return draws, [_fingerprint(vars(module)) for module in model.modules()]
+    return draws, [fingerprint(vars(module)) for module in model.modules()]
 
 
-def _fingerprint(value: Any) -> Any:
+def fingerprint(value: Any) -> Any:
     if isinstance(value, _GENERATORS):
         raise Unrepeatable("the model has a random generator of its own")
     if isinstance(value, dict):
-        return {key: _fingerprint(each) for key, each in value.items()}
+        return {key: fingerprint(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_fingerprint(each) for each in value]
+        return [fingerprint(each) for each in value]
     return id(value) if isinstance(value, Tensor | nn.Module) else repr(value)

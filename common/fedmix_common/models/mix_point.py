@@ -5,10 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fedmix_common.data.schema import DataSchema
-from fedmix_common.experiment import Experiment
-from fedmix_common.experiment.learning import MIXING_METHODS
-from fedmix_common.models.layers import example_batch, layer_output, token_embedding
+from fedmix_common.models.layers import layer_output, token_embedding
 from fedmix_common.models.outputs import as_logits
 
 Edit = Callable[[Tensor], Tensor]
@@ -21,15 +18,15 @@ class MixPoint:
         self.model = model
 
     def logits(self, x: Tensor, edit: Edit) -> Tensor:
-        """Run the model, with `edit` applied to whatever crosses the cut."""
+        """Run the model, with `edit` applied to whatever crosses the mix point."""
         return as_logits(self.model(edit(x)))
 
     def encode_records(self, x: Tensor) -> Tensor:
-        """What these model inputs are at the cut."""
+        """What these model inputs are at the mix point."""
         return x
 
     def encode_means(self, mean_x: Tensor) -> Tensor:
-        """What these mean inputs are at the cut."""
+        """What these mean inputs are at the mix point."""
         return mean_x
 
 
@@ -68,9 +65,10 @@ class HiddenMixPoint(MixPoint):
         return layer_output(self.model, self._layer, x.to(next(self.model.parameters()).device))
 
 
-def cut_for(experiment: Experiment, schema: DataSchema, model: nn.Module) -> MixPoint:
-    if experiment.method.layer:
-        return HiddenMixPoint(model, model.get_submodule(experiment.method.layer))
-    if schema.kind == "text" and experiment.method.name in MIXING_METHODS:
-        return EmbeddingMixPoint(model, token_embedding(model, example_batch(schema, model)))
+def mix_point_of(model: nn.Module, layer: str | None, x: Tensor) -> MixPoint:
+    """`x` is any batch of the model's inputs."""
+    if layer:
+        return HiddenMixPoint(model, model.get_submodule(layer))
+    if not x.is_floating_point():
+        return EmbeddingMixPoint(model, token_embedding(model, x))
     return MixPoint(model)
