@@ -87,8 +87,9 @@ class Lab:
     def train(self, experiment, name="run", workers=1, model=None):
         """Run to the end, and return the run folder."""
         server = self.serve(experiment, name, model)
+        method = experiment.method.name if experiment.method.is_custom else None
         for _ in range(workers):
-            server.worker(model=model)
+            server.worker(model=model, method=method)
         return server.finished()
 
     def close(self):

@@ -11,7 +11,7 @@ from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.flat import FlatTensors, size_of
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire import fedmix_pb2_grpc
-from fedmix_common.wire.chunks import chunks_of, manifest_of, read_manifest
+from fedmix_common.wire.chunks import chunks_of, header_of, read_layout
 from fedmix_common.wire.invite import Invite
 
 
@@ -24,8 +24,8 @@ def channel_to(invite):
     return grpc.secure_channel(invite.address, credentials, options)
 
 
-def read_tensors(manifest, header, messages):
-    layout, content = read_manifest(manifest, 2**32), bytearray(header.chunk)
+def read_tensors(header, first, messages):
+    layout, content = read_layout(header), bytearray(first.chunk)
     while len(content) < size_of(layout):
         content += next(messages).chunk
     return unpack(FlatTensors(layout, np.frombuffer(content, np.uint8)))
@@ -34,7 +34,7 @@ def read_tensors(manifest, header, messages):
 class PuppetWorker:
     def __init__(self, invite, **hello):
         self.held = {}
-        self.shipments = []
+        self.received = []  # the names of the payloads, in order
         self._outbox = queue.SimpleQueue()
         self._channel = channel_to(invite)
         stub = fedmix_pb2_grpc.CoordinatorStub(self._channel)
@@ -51,24 +51,33 @@ class PuppetWorker:
         return self
 
     def next(self, *kinds):
-        """The next message of one of these kinds, keeping the models and pools that come first."""
+        """The next message of one of these kinds, keeping the payloads that come first."""
         for message in self.messages:
             kind = message.WhichOneof("body")
-            if kind in ("model", "pool"):
-                self.held[kind] = read_tensors(getattr(message, kind), message, self.messages)
-                self.shipments.append(kind)
+            if kind == "payload":
+                name = message.payload.name
+                self.held[name] = read_tensors(message.payload, message, self.messages)
+                self.received.append(name)
             if kind in kinds:
                 return getattr(message, kind)
             assert kind != "finish", message
         raise AssertionError("the stream ended")
 
-    def answer(self, task, tensors, cut=None, **fields):
-        flat = pack(tensors)
+    def no_change(self):
+        """The update of a client that has left the model as it was."""
+        return {name: tensor.new_zeros(tensor.shape) for name, tensor in self.held["model"].items()}
+
+    def answer(self, task, tensors, cut=None, more=(), **fields):
+        """`tensors` are the means or the update. `more` has other payloads, as pairs."""
+        name = "means" if task.kind == pb.Task.MEANS else "update"
+        flats = [(name, pack(own)) for name, own in ((name, tensors), *more)]
         if task.kind == pb.Task.MEANS:  # all are the first client's
             fields.setdefault("means", [len(tensors["y"])] + [0] * (len(task.clients) - 1))
-        self.send(result=pb.Result(id=task.id, manifest=manifest_of(flat.layout), **fields))
-        for chunk in chunks_of(FlatTensors(flat.layout, flat.buffer[:cut])):
-            self.send(chunk=chunk)
+        headers = [header_of(name, flat.layout) for name, flat in flats]
+        self.send(result=pb.Result(id=task.id, payloads=headers, **fields))
+        for _, flat in flats:
+            for chunk in chunks_of(FlatTensors(flat.layout, flat.buffer[:cut])):
+                self.send(chunk=chunk)
 
     def close(self):
         self._outbox.put(None)

@@ -19,10 +19,10 @@ def write_site(path, classes, seed=0, records=200):
 
 
 def three_sites(folder):
-    holdings = {"north": [0, 1], "east": [1, 2], "west": [2, 3]}
+    classes_of = {"north": [0, 1], "east": [1, 2], "west": [2, 3]}
     return {
         name: write_site(folder / f"{name}.npz", classes, seed)
-        for seed, (name, classes) in enumerate(holdings.items())
+        for seed, (name, classes) in enumerate(classes_of.items())
     }
 
 
