@@ -18,7 +18,7 @@ class DeviceCache:
         self._kept: dict[str, tuple[Subset, Subset]] = {}
 
     def subset(self, client: str, subset: Subset) -> Subset:
-        """The same records with their inputs on the device, or `share` if they do not fit."""
+        """The same records with their inputs on the device, or `subset` if they do not fit."""
         if client in self._kept:
             original, copy = self._kept[client]
             if original is subset:

@@ -32,4 +32,5 @@ def take_step(replica: Replica, client: StepContext, loss_of: Loss, x: Tensor, y
     elif replica.experiment.method.is_custom:  # ours may mix above the last trained layer
         raise HookError("loss", "no gradient leads from it to the model.")
     proximal_term = replica.optimiser.step()
-    return loss.detach() if proximal_term is None else loss.detach() + proximal_term
+    loss = loss.detach().squeeze()
+    return loss if proximal_term is None else loss + proximal_term

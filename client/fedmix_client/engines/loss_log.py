@@ -17,10 +17,14 @@ _STEPS_UNREAD = 250  # reading losses waits for a GPU, so it is done seldom
 
 
 class LossLog:
-    def __init__(self, experiment: Experiment, client: str, round_number: int) -> None:
+    def __init__(
+        self, experiment: Experiment, client: str, round_number: int, weights: list[Tensor]
+    ) -> None:
         self._experiment, self._client, self._round = experiment, client, round_number
+        self._weights = weights
         self._least = -math.inf if experiment.method.is_custom else _RUNAWAY_LOSS
         self._unread: list[Tensor] = []
+        self._arriving: Tensor | None = None
         self._steps = 0
         self._values: list[float] = []
 
@@ -32,18 +36,26 @@ class LossLog:
         self._unread.append(losses)
         self._steps += steps
 
-    def read(self) -> None:
-        if self._unread:
-            values = torch.hstack(self._unread).flatten().tolist()
-            self._check(values)
-            self._values += values
-            self._unread = []
-
     @torch.no_grad()
-    def mean(self, weights: list[Tensor]) -> float | None:
-        """It checks the trained `weights` too, since no loss has seen the last step's result."""
+    def fetch(self) -> Tensor:
+        """Start the copy to the host. Once the stream is idle, `read` then waits for nothing."""
+        if self._arriving is None:
+            # No loss has seen the last step's result.
+            zero_if_finite = 0 * torch.stack(torch._foreach_norm(self._weights, 1)).sum()
+            values = torch.hstack([*self._unread, zero_if_finite])
+            self._arriving, self._unread = values.to("cpu", non_blocking=True), []
+        return self._arriving
+
+    def read(self) -> None:
+        arriving, self._arriving = self.fetch(), None
+        if self._weights[0].is_cuda:
+            torch.cuda.current_stream(self._weights[0].device).synchronize()
+        values = arriving.tolist()
+        self._check(values)
+        self._values += values[:-1]
+
+    def mean(self) -> float | None:
         self.read()
-        self._check([float(0 * torch.stack(torch._foreach_norm(weights, 1)).sum())])
         return math.fsum(self._values) / len(self._values) if self._values else None
 
     def _check(self, losses: list[float]) -> None:

@@ -112,7 +112,7 @@ class LocalRound:
     ) -> None:
         replica.reset_for(job, weights)
         self._replica, self._job, self._step, self._interrupted = replica, job, step, interrupted
-        self.losses = LossLog(replica.experiment, job.client, job.round)
+        self.losses = LossLog(replica.experiment, job.client, job.round, replica.optimiser.weights)
         read = Reader(replica.schema, replica.device, job.train.augment)
         self.client = ClientContext(
             task=replica.task,
@@ -142,7 +142,7 @@ class LocalRound:
 
     def finish(self, extras: object) -> Trained:
         model, subset = self._replica.model, self._job.subset
-        loss = self.losses.mean(self._replica.optimiser.weights)
+        loss = self.losses.mean()
         if loss is None:  # the method took its steps by itself
             sample = Subset(subset.records, subset.rows[:: len(subset) // _RECORDS_FOR_A_LOSS + 1])
             loss = evaluate(model, self._replica.schema, sample).loss

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedmix_common.data.records import Subset
 from fedmix_common.devices import to_device
+from fedmix_common.errors import InputError
 from fedmix_common.methods.base import Method, replayable
 from fedmix_common.methods.blocks import Block
 from fedmix_common.methods.context import ClientContext
@@ -91,6 +92,8 @@ class GlobalMix(Mixing):
     def partners(self, model: nn.Module, client: ClientContext) -> Draw:
         rng = client.random("mixing")
         others = [client.subsets[name] for name in sorted(client.subsets) if name != client.name]
+        if not others:
+            raise InputError("globalmix reads other clients' records, and there are none here.")
         foreign = Subset(others[0].records, torch.cat([other.rows for other in others]))
 
         def any_record(block: Block) -> tuple[Tensor, Tensor]:
@@ -114,9 +117,8 @@ class NaiveMix(Mixing):
             count = len(block.x) if per_record else len(block.sizes)
             picks = torch.from_numpy(rng.integers(len(pool), size=count))
             owners = picks if per_record else picks.repeat_interleave(torch.tensor(block.sizes))
-            return to_device(pool.x[picks], block.x.device), to_device(
-                pool.y[owners], block.x.device
-            )
+            device = block.x.device
+            return to_device(pool.x[picks], device), to_device(pool.y[owners], device)
 
         return any_mean
 

@@ -1,1 +1,1 @@
-"""Named tensors as one buffer, and exact sums of them."""
+"""Named tensors as one buffer."""

@@ -1,8 +1,10 @@
 """The eager loop, with each step replayed where its loss allows."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +15,11 @@ from fedmix_client.engines.replay.replayer import Replayer, Step, Verdicts
 from fedmix_client.engines.replay.screening import Unrepeatable, fingerprint
 from fedmix_client.engines.replay.stream import Stream
 from fedmix_client.engines.replica import Job, LocalRound, Replica
+from fedmix_common.methods.base import overrides
 from fedmix_common.methods.blocks import Block
 from fedmix_common.methods.context import ClientContext, Loss, StepContext
 from fedmix_common.seeds import seeded_torch
+from fedmix_common.tangent import Lineariser
 
 
 class ReplayEngine(Engine):
@@ -54,6 +58,9 @@ class Lane:
     ) -> LocalRound:
         self.stream.follow()
         self._usable: dict[Hashable, Replayer | None] = {}  # for this client
+        # A user's own loop may freeze layers or change the model's mode between steps.
+        is_custom = self.replica.experiment.method.is_custom
+        self._may_replay = not (is_custom and overrides(job.method, "train"))
         self._local = LocalRound(self.replica, job, weights, self._step, interrupted, scale)
         return self._local
 
@@ -74,7 +81,7 @@ class Lane:
         return take_step(replica, client, loss_of, x, y)
 
     def _replayer_for(self, loss_of: Any, y: Any) -> Replayer | None:
-        if not hasattr(loss_of, "is_replayable"):
+        if not (self._may_replay and hasattr(loss_of, "is_replayable")):
             return None
         form = tuple([part is None for part in y]) if isinstance(y, tuple) else ()
         key = getattr(loss_of, "__func__", loss_of), form
@@ -90,30 +97,46 @@ class Lane:
             return None
         try:
             attributes = fingerprint(vars(loss_of.__self__))
-        except Unrepeatable:
+            if key not in self._replayers:
+                self._replayers[key] = self._new_replayer(key, loss_of, kind, form)
+        except (Unrepeatable, TypeError, RuntimeError):  # the last two if it cannot be copied
             return None
-        if key not in self._replayers:
-            make_step = partial(self._make_step, loss_of, kind, form)
-            state = self.replica.optimiser.state
-            replayer = Replayer(make_step, self.replica.model, state, self._verdicts[key])
-            self._replayers[key] = replayer, attributes
         replayer, recorded = self._replayers[key]
         return replayer if attributes == recorded else None
 
-    def _make_step(self, loss_of: Loss, kind: type, form: tuple[bool, ...]) -> Step:
-        # A loss that reads any more of the client fails here, and so is taken eagerly.
-        client = StepContext(self.replica.task, self.replica.class_counts)
+    def _new_replayer(
+        self, key: Hashable, loss_of: Any, kind: type, form: tuple[bool, ...]
+    ) -> tuple[Replayer, Any]:
+        # Trial steps must not touch the client's method. A copy's tensors match no other's.
+        twin = MethodType(loss_of.__func__, copy.deepcopy(loss_of.__self__))
+        attributes = fingerprint(vars(twin.__self__))
+        make_step = partial(_make_step, self.replica, twin, kind, form)
+        state, verdicts = self.replica.optimiser.state, self._verdicts[key, repr(attributes)]
+        return Replayer(make_step, self.replica.model, state, verdicts), attributes
 
-        def step(x: Tensor, *tensors: Tensor) -> Tensor:
-            given = iter(tensors)
-            y = (
-                kind(*(None if is_none else next(given) for is_none in form))
-                if form
-                else tensors[0]
-            )
-            return take_step(self.replica, client, loss_of, x, y)
 
-        return step
+class _AnyClient(StepContext):
+    """A loss that reads any more of the client fails here, and so is taken eagerly."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unrepeatable(f"the loss reads client.{name}")
+
+
+def _make_step(replica: Replica, loss_of: MethodType, kind: type, form: tuple[bool, ...]) -> Step:
+    client = _AnyClient(replica.task, replica.class_counts)
+    attributes = fingerprint(vars(loss_of.__self__))
+
+    def step(x: Tensor, *tensors: Tensor) -> Tensor:
+        given = iter(tensors)
+        y = kind(*(None if is_none else next(given) for is_none in form)) if form else tensors[0]
+        loss = take_step(replica, client, loss_of, x, y)
+        # A lineariser knows only the model, so it alone may outlast a client.
+        caches = any(not isinstance(kept, Lineariser) for kept in client.cache.values())
+        if caches or fingerprint(vars(loss_of.__self__)) != attributes:
+            raise Unrepeatable("the loss keeps values from step to step")
+        return loss
+
+    return step
 
 
 def _inputs(x: Tensor, y: Any) -> list[Tensor]:

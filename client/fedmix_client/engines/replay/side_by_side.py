@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from fedmix_client.engines.engine import Deliver
 from fedmix_client.engines.replay.engine import Lane, ReplayEngine
-from fedmix_client.engines.replica import Interrupted, Job, Replica, Trained
+from fedmix_client.engines.replica import Interrupted, Job, LocalRound, Replica, Trained
 from fedmix_client.engines.tuning import count_lanes
 from fedmix_client.engines.weights import share_memory
 from fedmix_common.methods.base import overrides
@@ -26,11 +26,8 @@ class SideBySideEngine(ReplayEngine):
         most_lanes: int | None = None,
     ) -> None:
         super().__init__(replica)
-        self._make_replica, self._at_once, self._most_lanes = (
-            make_replica,
-            steps_at_once,
-            most_lanes,
-        )
+        self._make_replica, self._at_once = make_replica, steps_at_once
+        self._most_lanes = most_lanes
 
     def train(self, jobs: Iterable[Job], deliver: Deliver, interrupted: Callable[[], bool]) -> None:
         rest = iter(jobs)
@@ -72,9 +69,9 @@ class SideBySideEngine(ReplayEngine):
                     local.losses.add(losses, len(run.sizes))
                 yield None
                 if local.losses.is_due:
-                    yield from _until_idle(lane)
+                    yield from _fetch_losses(lane, local)
                     local.losses.read()
-        yield from _until_idle(lane)
+        yield from _fetch_losses(lane, local)
         yield local.finish(None)
 
     def _free_lane(self, active: dict[Lane, tuple[Job, Training]]) -> Lane | None:
@@ -94,6 +91,8 @@ class SideBySideEngine(ReplayEngine):
         return self.lanes[-1]
 
 
-def _until_idle(lane: Lane) -> Generator[None, None, None]:
+def _fetch_losses(lane: Lane, local: LocalRound) -> Generator[None, None, None]:
+    """Waiting for them would leave the other lanes unfed."""
+    local.losses.fetch()
     while lane.stream.is_busy():
         yield None
