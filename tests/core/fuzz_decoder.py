@@ -1,4 +1,4 @@
-"""Feeds damaged manifests and chunks to the decoder, with 64 MB of memory to spare."""
+"""Feeds damaged headers and chunks to the decoder, with 64 MB of memory to spare."""
 
 import asyncio
 import random
@@ -8,15 +8,16 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from fedmix_common import limits
 from fedmix_common.tensors.codec import runs, unpack
 from fedmix_common.tensors.flat import ITEM_BYTES, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import read_manifest, receive_tensors
+from fedmix_common.wire.chunks import read_layout, receive_tensors
 
 SIZES = [0, 1, 1, 2, 2, 3, 7, 2**20, 2**31, 2**32, 2**63, 2**64 - 1]
 
 
-def damaged_manifest(rng):
+def damaged_header(rng):
     specs = [
         pb.TensorSpec(
             name=rng.choice("abcdefgh"),
@@ -25,10 +26,10 @@ def damaged_manifest(rng):
         )
         for _ in range(rng.randrange(4))
     ]
-    content = bytearray(pb.Manifest(tensors=specs).SerializeToString())
+    content = bytearray(pb.Payload(name="update", tensors=specs).SerializeToString())
     for _ in range(rng.choice([0, 0, 1, 4]) if content else 0):
         content[rng.randrange(len(content))] = rng.randrange(256)
-    return pb.Manifest.FromString(bytes(content))
+    return pb.Payload.FromString(bytes(content))
 
 
 async def fuzz(cases):
@@ -39,7 +40,7 @@ async def fuzz(cases):
 
     for _ in range(cases):
         try:
-            flat = await receive_tensors(read_manifest(damaged_manifest(rng), 2**24), next_chunk)
+            flat = await receive_tensors(read_layout(damaged_header(rng)), next_chunk)
         except (MalformedError, DecodeError):
             continue
         assert sum(tensor.nbytes for tensor in unpack(flat).values()) == len(flat.buffer)
@@ -48,6 +49,7 @@ async def fuzz(cases):
     print(accepted, cases - accepted)
 
 
+limits.PAYLOAD_BYTES.update(dict.fromkeys(limits.PAYLOAD_BYTES, 2**24))
 if sys.platform == "linux":
     cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + 2**26
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

@@ -7,11 +7,15 @@ from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment import load_experiment
 from fedmix_common.experiment.rounds import Aggregate
+from fedmix_common.methods.catalogue import make_method
+from fedmix_common.methods.context import ServerContext
 from fedmix_common.tensors.codec import pack, unpack
-from fedmix_common.updates.change import changes_from
-from fedmix_common.updates.compression import compress, compressed_layout, expand
+from fedmix_common.updates.change import Start
+from fedmix_common.updates.clip import Clip
+from fedmix_common.updates.compression import Compression
 from fedmix_common.updates.exact_sum import ExactSum
-from fedmix_common.updates.rules import TrimmedMean, clipped, most_weight
+from fedmix_common.updates.pipeline import Aggregation, Pipeline, Upload
+from fedmix_common.updates.rules import TrimmedMean, most_weight
 from fedmix_server.means.pooling import label_prior, make_pool
 from fedmix_server.state import GlobalState, advance
 
@@ -22,7 +26,7 @@ def model(*values):
 
 def combined(rule, base, updates):
     for state, records in updates:
-        rule.add(changes_from(base, pack(state)), records)
+        rule.add(Start(base).runs_to(state), records)
     return rule
 
 
@@ -51,7 +55,7 @@ def test_neither_order_nor_presumming_changes_a_bit(drawn, data):
     cut = data.draw(st.integers(1, len(updates)))
     partial = combined(ExactSum(base, 8), base, shuffled[:cut])
     other = combined(ExactSum(base, 8), base, shuffled[cut:])
-    other.merge(partial.flat, partial.records, cut)
+    other.merge(partial.packed(), sum(n for _, n in shuffled[:cut]), cut)
     result = combined(ExactSum(base, 8), base, updates).result()
     assert result.buffer.tobytes() == other.result().buffer.tobytes()
     exact = sum(state["w"].double() * n for state, n in updates) / sum(n for _, n in updates)
@@ -100,8 +104,8 @@ def test_robust_rules_ignore_an_outlier_and_its_claimed_records(trim, expected):
 @pytest.mark.parametrize(("most", "expected"), [(1, [0.6, 0.8]), (10, [3, 4])])
 def test_clipping_scales_only_long_updates(most, expected):
     base = model(1.0, 1.0)
-    (change,) = clipped(changes_from(base, model(4.0, 5.0)), most, base.layout, {"w"})
-    assert change.values.tolist() == pytest.approx(expected)
+    change = Clip(most, {"w"}).at_coordinator(Start(base).change_to(unpack(model(4.0, 5.0))))
+    assert unpack(change)["w"].tolist() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -114,9 +118,50 @@ def test_clipping_scales_only_long_updates(most, expected):
 def test_clipping_bounds_parameters_and_buffers_apart(weight, variance, expected):
     update = {"var": torch.tensor(variance), "w": torch.tensor(weight), "count": torch.tensor(9)}
     base = pack({name: torch.zeros_like(own) for name, own in update.items()})
-    count, change = clipped(changes_from(base, pack(update)), 1.0, base.layout, {"w"})
-    assert change.values.tolist() == pytest.approx(expected)
-    assert (change.largest, count.values.tolist()) == (pytest.approx(0.8), [9])
+    change = unpack(Clip(1.0, {"w"}).at_coordinator(Start(base).change_to(update)))
+    assert change["var"].tolist() + change["w"].tolist() == pytest.approx(expected)
+    assert change["count"] == 9
+
+
+@pytest.mark.parametrize(
+    ("settings", "together"),
+    [
+        ({}, True),
+        ({}, False),
+        ({"aggregate.rule": "median"}, False),
+        ({"aggregate.clip": 100.0}, False),
+        ({"aggregate.compress": "bf16"}, False),
+        ({"aggregate.compress": "int8"}, False),
+        ({"aggregate.scaffold": True}, False),
+    ],
+    ids=str,
+)
+def test_every_kind_of_tensor_comes_through_the_pipeline(settings, together):
+    def state(at):
+        return {
+            "half": torch.tensor([0.5 + at, 60000]).half(),
+            "brain": torch.tensor([1.0 - at]).bfloat16(),
+            "double": torch.tensor([1e-300, at], dtype=torch.float64),
+            "flags": torch.tensor([True, False, at > 1, at < 2]),
+            "byte": torch.tensor([200 - 60 * at], dtype=torch.uint8),
+            "big": torch.tensor(2**60 + at),
+            "mask": torch.tensor([at, -torch.inf, torch.inf]),
+            "narrow mask": torch.tensor([at, -torch.inf]).half(),
+        }
+
+    experiment, base = load_experiment("demo", settings), pack(state(0))
+    parameters = {name: state(0)[name] for name in ("half", "brain", "mask")}
+    pipeline = Pipeline(experiment, make_method(experiment), base.layout, parameters)
+    aggregation = Aggregation(pipeline, base)
+    for clients in ["123"] if together else "123":
+        upload = Upload(pipeline, base, len(clients), torch.device("cpu"))
+        for client in clients:
+            upload.add(state(int(client)), 5)
+        assert upload.packed().layout == pipeline.upload_layout(len(clients))
+        aggregation.add(upload.packed(), clients, 5 * len(clients), 5 * len(clients), {})
+    server = ServerContext(1, 0.1, dict.fromkeys("123", 5), parameters, {})
+    torch.testing.assert_close(unpack(aggregation.result(server)), state(2), rtol=0, atol=0)
+    assert all(own.isfinite().all() for own in server.state.values())
 
 
 def test_momentum_moves_parameters_and_only_averages_buffers():
@@ -207,12 +252,13 @@ def test_compressed_updates_are_small_and_close(kind, share, error):
     step, variance = torch.linspace(-1, 1, 10_000), torch.tensor([0.3])
     base = pack({"w": torch.full((10_000,), 100.0), "steps": torch.tensor(5), "var": variance})
     update = pack({"w": 100 + step, "steps": torch.tensor(1006), "var": variance / 3000})
-    small = compress(base, changes_from(base, update), {"w"}, kind)
-    assert small.layout == compressed_layout(base, {"w"}, kind)
+    stage = Compression(kind, base.layout, {"w"})
+    small = stage.at_worker(Start(base).change_to(unpack(update)))
+    assert small.layout == stage.layout_after(base.layout)
     assert len(small.buffer) < share * len(base.buffer)
-    steps, floats = expand(base, small)
-    assert steps.values.tolist() == [1001] and floats.values[0] == variance / 3000 - variance
-    assert (floats.values[1:] - step).abs().max() < error
+    change = unpack(stage.at_coordinator(small))
+    assert change["steps"] == 1001 and change["var"] == variance / 3000 - variance
+    assert (change["w"] - step).abs().max() < error
 
 
 def test_the_pool_is_shuffled_the_same_way_whatever_the_order():

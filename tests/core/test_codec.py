@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.flat import ITEM_BYTES, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import chunks_of, manifest_of, read_manifest, receive_tensors
+from fedmix_common.wire.chunks import chunks_of, header_of, read_layout, receive_tensors
 
 
 def over_the_wire(tensors, edit=lambda chunks: chunks):
     flat = pack(tensors)
-    manifest = pb.Manifest.FromString(manifest_of(flat.layout).SerializeToString())
+    header = pb.Payload.FromString(header_of("update", flat.layout).SerializeToString())
     chunks = iter(edit(list(chunks_of(flat))))
 
     async def next_chunk():
         return next(chunks, b"")
 
-    return unpack(asyncio.run(receive_tensors(read_manifest(manifest, 2**30), next_chunk)))
+    return unpack(asyncio.run(receive_tensors(read_layout(header), next_chunk)))
 
 
 def bits(tensor):

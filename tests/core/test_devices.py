@@ -8,7 +8,7 @@ import torch
 
 import fedmix
 from fedmix.launch.local import LocalWorkers
-from fedmix_client import workbench
+from fedmix_client import runner
 from fedmix_client.plan import WorkerPlan
 from fedmix_common import gpus
 from fedmix_common.cores import available_cores
@@ -165,15 +165,15 @@ def test_a_gpus_kernels_are_repeatable_for_a_task_and_then_as_before(monkeypatch
 def test_a_worker_trains_with_those_kernels(monkeypatch, tmp_path):
     seen = set()
 
-    def train(*arguments, real=workbench.TaskRunner._train):
+    def train(*arguments, real=runner.TaskRunner._train):
         seen.add(kernel_settings()[:3])
         return real(*arguments)
 
     def linear(input_shape, num_classes):
         return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, num_classes))
 
-    monkeypatch.setattr(workbench.TaskRunner, "_train", train)
-    monkeypatch.setattr(workbench, "repeatable", lambda _, is_builtin: repeatable(GPU, is_builtin))
+    monkeypatch.setattr(runner.TaskRunner, "_train", train)
+    monkeypatch.setattr(runner, "repeatable", lambda _, is_builtin: repeatable(GPU, is_builtin))
     fedmix.run(fedmix.Experiment(rounds=1), out=tmp_path, model=linear, device="cpu")
     assert seen == {(True, False, True)}
     assert kernel_settings()[:3] == (False, False, False)

@@ -4,17 +4,18 @@ import copy
 
 import pytest
 import torch
-from fedmix_common.methods.mix_point import MixPoint
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fedmix_client.means.averaging import make_means
-from fedmix_common.methods.losses import EXPANSIONS, fedmix_loss
+from fedmix import fedmix_loss, make_means
+from fedmix_common.methods.losses import EXPANSIONS
 from fedmix_common.methods.targets import mixed_targets
 from fedmix_common.models import resolve_factory
+from fedmix_common.models.mix_point import MixPoint
 from fedmix_common.tangent import Lineariser
+from fedmix_common.tasks import Classification
 from support.networks import CARRIED, CLASSES, DIFFERENTIATED, PIECEWISE, around
 
 LAM = 0.3
@@ -81,8 +82,9 @@ def value_and_gradient(model, loss_of):
 
 
 def on_path(net, x, y, mean_x, mean_y, expand):
-    targets = mixed_targets(F.one_hot(y, CLASSES).double(), mean_y, LAM)
-    return EXPANSIONS[expand](net, x, mean_x, targets, LAM)
+    task = Classification(CLASSES)
+    targets = mixed_targets(task, F.one_hot(y, CLASSES).double(), mean_x, mean_y, LAM)
+    return EXPANSIONS[expand](net, x, mean_x, targets, LAM, task)
 
 
 def assert_matches(model, batch, expand, carry, carried):

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from fedmix import fedmix_loss
 from fedmix_common.errors import InputError
-from fedmix_common.methods.losses import fedmix_loss
-from fedmix_common.methods.targets import mixed_targets, project_to_simplex
+from fedmix_common.methods.targets import mixed_targets
+from fedmix_common.tasks.classification import Classification, project_to_simplex
 from support.networks import CARRIED, CLASSES, DIFFERENTIATED
 
 both_forms = pytest.mark.parametrize("expand", ["logits", "loss"])
@@ -92,10 +93,14 @@ def test_projection_finds_the_nearest_distribution():
 
 @pytest.mark.parametrize("log_prior", [None, torch.tensor([-0.1, -3.0, -4.0])])
 def test_a_negative_noisy_label_cannot_push_the_loss_below_zero(log_prior):
-    targets = mixed_targets(torch.eye(3)[:1], torch.tensor([[-0.4, 2.4, -1.0]]), 0.5, log_prior)
+    task, own = Classification(3), torch.eye(3)[:1]
+    targets = mixed_targets(task, own, None, torch.tensor([[-0.4, 2.4, -1.0]]), 0.5)
+    if log_prior is not None:
+        own_part = (0.5 * own).minimum(targets.total)
+        targets = targets._replace(log_prior=log_prior, own_part=own_part)
     torch.testing.assert_close(targets.total, torch.tensor([[0.05, 0.95, 0.0]]))
-    assert targets.cross_entropy(torch.tensor([[0.0, 0.0, -1e4]])) > 0
-    assert targets.cross_entropy(torch.tensor([[-1e4, 0.0, 0.0]])) > 0
+    assert targets.loss(task, torch.tensor([[0.0, 0.0, -1e4]])) > 0
+    assert targets.loss(task, torch.tensor([[-1e4, 0.0, 0.0]])) > 0
 
 
 @pytest.mark.parametrize(

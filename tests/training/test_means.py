@@ -4,17 +4,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmix_client.means.averaging import average_groups, draw_groups, make_means
+from fedmix import make_means
+from fedmix_client.means.averaging import average_groups, draw_groups
+from fedmix_client.means.sharing import release_means
 from fedmix_common.data.records import Subset
 from fedmix_common.errors import InputError
-from support.tiny import random_subset, schema_of, subset_of, trainer_of
+from fedmix_common.experiment.loading import from_keys
+from support.tiny import random_subset, schema_of, subset_of
 
 FOUR = subset_of([[1.0], [3.0], [10.0], [14.0]], [0, 0, 1, 1])
 
 
 def sent(settings, share=FOUR, schema=None, **options):
-    trainer, _ = trainer_of(settings, schema or schema_of(tuple(share.records.x.shape[1:])))
-    return trainer.means("a", 0, share, **options)
+    schema = schema or schema_of(tuple(share.records.x.shape[1:]))
+    experiment = from_keys({"recipe": "plain", **settings})
+    return release_means(experiment, schema, "a", 0, share, **options)
 
 
 @given(
@@ -92,15 +96,14 @@ def test_noise_has_the_stated_deviation_and_follows_the_seed():
 
 
 @pytest.mark.parametrize("settings", [{"means.noise": 0.3}, {"means.epsilon": 1.0}])
-def test_a_sites_noise_comes_from_its_secret_and_never_from_the_seed(settings):
+def test_a_sites_noise_never_comes_from_the_seed(settings):
     schema = schema_of((40,)).model_copy(update={"bounds": (-3.0, 3.0)})
 
-    def release(secret):
+    def release():
         share = random_subset(200, (40,))
-        return sent(settings, share, schema, groups=[torch.arange(200)], secret=secret).x
+        return sent(settings, share, schema, groups=[torch.arange(200)]).x
 
-    assert not torch.equal(release(None), release(None))
-    assert torch.equal(release(np.random.default_rng(1)), release(np.random.default_rng(1)))
+    assert not torch.equal(release(), release())
 
 
 def test_text_means_are_token_frequencies():

@@ -13,6 +13,7 @@ from fedmix_common.evaluation import evaluate
 from fedmix_common.memory import is_out_of_memory
 from fedmix_server.rounds.benchmark_phase import BenchmarkPhase
 from fedmix_server.workers.registry import WorkerRegistry
+from fedmix_server.workers.worker import Worker
 from support.federation import model_hash, small
 from support.networks import Custom, piecewise
 from support.tiny import random_subset, schema_of, train, trainer_of
@@ -88,10 +89,10 @@ def test_a_lone_worker_tries_again_and_the_run_ends_with_the_undisturbed_hash(la
 )
 def test_a_failure_that_recurs_soon_ends_the_run(words, times):
     now, tried = 0, []
-    crew = WorkerRegistry(lambda: now)
-    crew.join("w")
-    crew.mark_ready("w")
-    phase = BenchmarkPhase(crew, "train", 1, {"a": 10}, batched=True)
+    registry = WorkerRegistry(lambda: now)
+    registry.join(Worker("w"))
+    registry.mark_ready("w")
+    phase = BenchmarkPhase(registry, "train", 1, {"a": 10}, batched=True)
     with pytest.raises(WorkerError, match=words):
         while now < 10:
             for attempt in phase.assign():

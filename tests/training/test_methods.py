@@ -144,6 +144,33 @@ def test_the_rate_decays_by_round():
     assert found == (1 - 0.25 * (s(1) - 1), entropy(1, 1))
 
 
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"train.schedule": "cosine", "rounds": 3}, [1, 0.75, 0.25]),
+        ({"train.schedule": "cosine", "rounds": 5, "train.warmup": 2}, [0.5, 1, 1, 0.75, 0.25]),
+        ({"train.lr_decay": 0.5, "train.warmup": 4}, [0.25, 0.5, 0.75, 1, 1, 0.5, 0.25]),
+    ],
+)
+def test_the_rate_follows_its_schedule(settings, rates):
+    for number, rate in enumerate(rates, 1):
+        found = step({"method.name": "fedavg", **settings}, round_number=number)
+        assert found == (1 - rate * (s(1) - 1), entropy(1, 1))
+
+
+@pytest.mark.parametrize("records", [1, 3, 50])
+def test_steps_are_as_many_whatever_a_client_holds(records):
+    w, losses = 1, []
+    for _ in range(3):
+        losses.append(entropy(w, 1))
+        w -= s(w) - 1
+    trainer, _ = trainer_of(
+        {"method.name": "fedavg", "train.steps": 3, "train.batch_size": 2}, schema_of((1,)), Scalar
+    )
+    state, loss = train(trainer, subset_of([[1.0]] * records, [0] * records))
+    assert (state["w"].item(), loss) == pytest.approx((w, sum(losses) / 3))
+
+
 def two_layers():
     below = nn.Linear(1, 1, bias=False)
     nn.init.constant_(below.weight, 0.5)

@@ -9,25 +9,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from fedmix_client.engines.steps import Steps
-from fedmix_client.engines.trainer import Trainer
-from fedmix_common.methods.mix_point import cut_for
 from torch import nn
 
 from fedmix_client.engines.device_cache import DeviceCache
+from fedmix_client.engines.eager import take_step
 from fedmix_client.engines.replay import cuda_graph, replayer
 from fedmix_client.engines.replay.batch_feeder import BatchFeeder
 from fedmix_client.engines.replay.screening import Unrepeatable
 from fedmix_client.engines.replay.tape import Tape
-from fedmix_client.engines.replica import Job
+from fedmix_client.engines.replica import Replica
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.experiment.loading import from_keys
-from fedmix_common.methods.losses import EXPANSIONS
-from fedmix_common.methods.mixing import Mixing
+from fedmix_common.methods.context import StepContext
+from fedmix_common.methods.mixing import FedMix
 from fedmix_common.methods.targets import Targets
 from fedmix_common.models import build_model
 from support.networks import CARRIED, DIFFERENTIATED, Custom, applying, around
-from support.tiny import random_subset, schema_of, subset_of, train, trainer_of
+from support.tiny import Trainer, random_subset, schema_of, subset_of, train, trainer_of
 
 CPU = torch.device("cpu")
 IMAGES = schema_of((2, 6, 6), 3, "image")
@@ -39,11 +37,11 @@ EVERYTHING = {
 }
 
 
-def history(make, settings, replay, schema=IMAGES, pool=POOL, shares=None):
+def history(make, settings, replay, schema=IMAGES, pool=POOL, shares=None, **options):
     """Two rounds, each with its own client, rate, weights and ragged last batch."""
-    experiment = from_keys(EVERYTHING | settings)
+    experiment = from_keys(EVERYTHING | settings | {"train.engine": "auto" if replay else "eager"})
     model = build_model(experiment, schema, make and (lambda shape, classes: make()))
-    trainer = Trainer(experiment, schema, lambda: model, CPU, replay)
+    trainer = Trainer(experiment, schema, lambda: model, **options)
     shares = shares or [random_subset(count, (2, 6, 6), 3, count) for count in (16, 27)]
     results, everyone = [], dict(zip("ab", shares, strict=True))
     for number, client in enumerate(everyone, 1):
@@ -170,14 +168,15 @@ def test_a_step_on_another_device_needs_nothing_from_the_host(name, expand):
     is_text, meta = name == "lstm", torch.device("meta")
     schema = schema_of((2,), 3, "text") if is_text else IMAGES
     experiment = from_keys(EVERYTHING | {"model.name": name})
-    cut = cut_for(experiment, schema, build_model(experiment, schema).to(meta))
-    steps = Steps(experiment, cut, "fp32", verdicts=None)
-    steps.start(1, Mixing(None, cut.encode_means, EXPANSIONS[expand]))
+    replica = Replica(experiment, schema, build_model(experiment, schema).to(meta), "fp32")
+    client, loss = StepContext(replica.task, replica.class_counts), FedMix(0.1, expand=expand).loss
     with meta:
         x = torch.zeros(4, *schema.input_shape, dtype=torch.long if is_text else None)
         foreign = torch.zeros(1, 2, 3) if is_text else x[:1]
-        targets = Targets(*torch.zeros(3, 4, 3), torch.zeros(3))
-    tape = Tape(lambda: steps.mixed(x, foreign, targets), meta)
+        own, total, log_prior, own_part = torch.zeros(4, 4, 3)
+    targets = Targets(own, total, foreign, log_prior, own_part)
+    take_step(replica, client, loss, x, targets)  # finds the mix point, as before any recording
+    tape = Tape(lambda: take_step(replica, client, loss, x, targets), meta)
     assert tape.obstacle is None
     assert Tape(lambda: x + torch.ones(()), meta).obstacle.endswith("a tensor on cpu")
 
@@ -259,10 +258,9 @@ def test_a_failed_capture_is_followed_by_one_that_ends(cuda_calls):
 def test_steps_fed_from_the_device_are_the_usual_ones(name, settings, monkeypatch):
     shares = [random_subset(count, (2, 6, 6), 3, count) for count in (46, 77)]
     wanted = history(CARRIED[name], settings, False, shares=shares)[0]
-    monkeypatch.setattr("fedmix_client.engines.trainer.steps_at_once", lambda *_: 3)
     feed, fed = BatchFeeder.__call__, []
     monkeypatch.setattr(BatchFeeder, "__call__", lambda *given: fed.append(1) or feed(*given))
-    found = history(CARRIED[name], settings, True, shares=shares)[0]
+    found = history(CARRIED[name], settings, True, shares=shares, lanes=1, at_once=3)[0]
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
     assert len(fed) == 2
 
@@ -271,16 +269,12 @@ def side_by_side(make, lanes):
     """Clients of unequal sizes, in two rounds. Also returns how many lanes they took."""
     trainer, _ = trainer_of(EVERYTHING, IMAGES, make, lanes=lanes)
     shares = [random_subset(count, (2, 6, 6), 3, count) for count in (30, 47, 12, 25, 3)]
-    results = {}
-
-    def keep(job, trained):
-        state = {name: own.clone() for name, own in trained.state.items()}
-        results[job.client, job.round] = state, trained.loss
-
+    results = []
     for number in (1, 2):
-        trainer.train_all([Job(str(len(each)), number, each, POOL) for each in shares], keep)
-        trainer.load(results["30", number][0])
-    return results, len(trainer.lanes)
+        jobs = [trainer.job(str(len(each)), number, each, POOL) for each in shares]
+        results.append(trainer.train_all(jobs))
+        trainer.load(results[-1]["30"][0])
+    return results, len(trainer.engine.lanes)
 
 
 @pytest.mark.parametrize(
@@ -307,12 +301,12 @@ def test_only_a_clients_own_rows_are_kept_on_the_device_and_only_while_they_fit(
     windows = torch.arange(100, dtype=torch.uint8).unfold(0, 4, 1)
     records = Records(windows, torch.arange(len(windows)))
     first, second, third = (Subset(records, torch.tensor([at + 7, at, 90])) for at in range(3))
-    resident = DeviceCache(CPU, room=20)
-    kept = resident.share("a", first)
+    cache = DeviceCache(CPU, room=20)
+    kept = cache.subset("a", first)
     assert kept.records.x.untyped_storage().nbytes() == 12
-    assert resident.share("a", first) is kept
-    assert resident.share("b", second) is second
-    replaced = resident.share("a", third)
+    assert cache.subset("a", first) is kept
+    assert cache.subset("b", second) is second
+    replaced = cache.subset("a", third)
     assert replaced is not third
     for copy, share in ((kept, first), (replaced, third)):
         torch.testing.assert_close(vars(copy.take(slice(None))), vars(share.take(slice(None))))

@@ -1,15 +1,17 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from fedmix_client.engines.divergence import check_losses
-from fedmix_client.engines.trainer import Interrupted
 from torch import nn
 from torch.nn import functional as F
 
 from fedmix_client.engines import batches
-from fedmix_client.engines.replica import Job
+from fedmix_client.engines.loss_log import LossLog
+from fedmix_client.engines.replica import Interrupted
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
+from fedmix_common.experiment.learning import Train
 from fedmix_common.experiment.loading import from_keys
 from support.networks import CARRIED, DIFFERENTIATED, Custom, around
 from support.tiny import Scalar, random_subset, schema_of, subset_of, train, trainer_of
@@ -22,12 +24,26 @@ def images(count, seed=0):
     return random_subset(count, IMAGES.input_shape, 3, seed)
 
 
-def test_the_update_is_torchs_sgd():
-    settings = {"train.lr": 0.1, "train.momentum": 0.9, "train.weight_decay": 0.01}
+@pytest.mark.parametrize(
+    ("keys", "make"),
+    [
+        ({"train.momentum": 0.9}, partial(torch.optim.SGD, momentum=0.9)),
+        ({"train.optimiser": "adamw"}, torch.optim.AdamW),
+    ],
+    ids=["sgd", "adamw"],
+)
+def test_the_update_is_torchs(keys, make):
+    def make_model():  # BatchNorm cancels a bias, whose gradient is then noise that Adam magnifies
+        model = CARRIED["batch norm"]()
+        model[0].bias = None
+        return model
+
+    settings = {"train.lr": 0.03, "train.weight_decay": 0.1, **keys}
     settings |= {"method.name": "fedavg", "train.epochs": 4}
-    trainer, model = trainer_of(settings, IMAGES, CARRIED["batch norm"])
+    trainer, model = trainer_of(settings, IMAGES, make_model)
     share = images(8)
-    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+    train(trainer, share, client="b")  # the optimiser must forget it
+    optimiser = make(model.parameters(), 0.03, weight_decay=0.1)
     for _ in range(4):
         optimiser.zero_grad()
         F.cross_entropy(model(share.records.x), share.records.y).backward()
@@ -122,7 +138,7 @@ def test_bf16_stays_close_to_fp32(name, expand):
     def update(precision):
         settings = {"train.precision": precision, "method.expand": expand, "method.lam": 0.3}
         trainer, model = trainer_of(settings, IMAGES, (CARRIED | DIFFERENTIATED)[name])
-        assert trainer.precision == precision
+        assert trainer.engine.replica.precision == precision
         state, _ = train(trainer, images(10), POOL)
         return torch.cat([(state[n] - p).flatten() for n, p in model.named_parameters()])
 
@@ -135,7 +151,9 @@ def test_an_interruption_stops_between_steps():
     trainer, _ = trainer_of({}, IMAGES, CARRIED["smooth"])
     wanted = train(trainer, images(50), POOL)
     with pytest.raises(Interrupted):
-        trainer.train(Job("a", 1, images(50), POOL), iter([False, False, True]).__next__)
+        trainer.train_all(
+            [trainer.job("a", 1, images(50), POOL)], iter([False, False, True]).__next__
+        )
     torch.testing.assert_close(train(trainer, images(50), POOL), wanted, rtol=0, atol=0)
 
 
@@ -148,10 +166,13 @@ def test_an_overflow_is_blamed_on_the_rate(epochs):
 
 
 def test_one_runaway_step_is_caught_though_the_mean_looks_healthy():
-    experiment = from_keys({"method.expand": "loss"})
-    check_losses([1.5, -0.4, 2.0], experiment, "a", 1)
+    log = LossLog(from_keys({"method.expand": "loss"}), "a", 1, [torch.ones(1)])
+    log.add(torch.tensor([1.5, -0.5, 2.0]), 3)
+    log.fetch()
+    assert log.mean() == 1
+    log.add(torch.tensor([1.5, -9.0, 12.0]), 3)
     with pytest.raises(DivergedError, match="reached -9"):
-        check_losses([1.5, -9.0, 12.0], experiment, "a", 1)
+        log.mean()
 
 
 def test_the_papers_formula_is_stopped_when_it_runs_away_and_ours_does_not():
@@ -165,8 +186,12 @@ def test_the_papers_formula_is_stopped_when_it_runs_away_and_ours_does_not():
 
 @pytest.mark.parametrize(("fewest", "last"), [(1, [10, 3]), (3, [10, 3]), (5, [10, 13])])
 def test_an_epoch_holds_each_record_once_across_blocks(fewest, last):
-    blocks = list(batches.epoch_blocks(73, 10, 2**15, np.random.default_rng(0), fewest))
-    drawn = [block.positions[batch] for block in blocks for batch in block.batches]
+    def read(subset, positions, rng):
+        return positions, positions
+
+    read.schema, rng = schema_of((2**15 - 2,)), np.random.default_rng(0)
+    blocks = list(batches.draw_blocks(images(73), Train(epochs=1), fewest, read, rng, 1))
+    drawn = [x for block in blocks for x, _ in block]
     assert len(blocks) == 3
     assert sorted(torch.cat(drawn).tolist()) == list(range(73))
     assert [len(batch) for batch in drawn[-2:]] == last
