@@ -16,12 +16,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from fedmix_client.engines.trainer import Trainer
 from PIL import Image
 
 import fedmix
 from fedmix.report import write_report
-from fedmix_client.engines.replica import Job
+from fedmix_client.engines.choice import make_engine
+from fedmix_client.means.sharing import release_means
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.partitions import deal
 from fedmix_common.data.records import Records, Subset
@@ -34,6 +34,7 @@ from fedmix_server.state import GlobalState
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 from measure import FEDMIX, memory_mb
+from workloads import job_of, train
 
 RNG, CPU = np.random.default_rng(0), torch.device("cpu")
 
@@ -119,23 +120,24 @@ def made_up(count, model, settings=None):
     x = torch.randint(80, (count, *shape), dtype=torch.uint8)
     share = Subset(Records(x, torch.arange(count) % classes), torch.arange(count))
     experiment = experiment_of({"model.name": model, **(settings or {})})
-    return Trainer(experiment, schema, lambda: build_model(experiment, schema), CPU), share, schema
+    return experiment, share, schema
 
 
 def means_and_pool_of_images(root, count):
-    trainer, share, _ = made_up(count, "mlp", {"means.group_size": 10})
-    return lambda: make_pool([trainer.means("a", 0, share)], 0, 1)
+    experiment, share, schema = made_up(count, "mlp", {"means.group_size": 10})
+    return lambda: make_pool([release_means(experiment, schema, "a", 0, share)], 0, 1)
 
 
 def lstm_training_windows(root, count):
-    trainer, share, _ = made_up(count, "lstm", {"train.epochs": 1})
-    pool = trainer.means("a", 0, share)
-    return lambda: trainer.train(Job("a", 1, share, pool))
+    experiment, share, schema = made_up(count, "lstm", {"train.epochs": 1})
+    engine = make_engine(experiment, schema, lambda: build_model(experiment, schema), CPU)
+    pool = release_means(experiment, schema, "a", 0, share)
+    return lambda: train(engine, [job_of(experiment, "a", 1, share, pool, {})])
 
 
 def evaluation_images(root, count):
-    _, share, schema = made_up(count, "lenet-small")
-    model = build_model(experiment_of({"model.name": "lenet-small"}), schema)
+    experiment, share, schema = made_up(count, "lenet-small")
+    model = build_model(experiment, schema)
     return lambda: evaluate(model, schema, share)
 
 

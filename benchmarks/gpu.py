@@ -22,20 +22,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from fedmix_client.engines.trainer import Trainer
 from torch import Tensor
 
+from fedmix.own_loop import Expand, fedmix_loss
+from fedmix_client.engines.engine import Engine
+from fedmix_client.engines.replay.engine import ReplayEngine
 from fedmix_client.engines.replica import Job, Trained
 from fedmix_common.determinism import repeatable
 from fedmix_common.devices import open_device
 from fedmix_common.errors import InputError
-from fedmix_common.methods.losses import Expand, fedmix_loss
 from step import seconds_a_step, wall_clock
-from workloads import BATCH, CASES, LAM, Turn, Workload, textbook_turn, trainer_turn
+from workloads import BATCH, CASES, LAM, Turn, Workload, engine_turn, textbook_turn, train
 
 FORMS: tuple[Expand, ...] = ("logits", "loss")
 USUAL_MODELS = ["vgg", "lenet5", "resnet18", "own-general", "lstm"]
 COHORT = 15
+EAGER = {"train.engine": "eager"}
 Check = tuple[str, float, float]  # what is measured, its value, and the most that passes
 
 
@@ -66,29 +68,30 @@ def training_checks(work: Workload, expand: Expand) -> Iterator[Check]:
     settings |= {"train.augment": not work.is_text, "train.logit_adjust": True}
     start = {name: own.detach() for name, own in work.model().named_parameters()}
 
-    def change_in(trained: Trained) -> Tensor:
-        return torch.cat([(trained.state[key].cpu() - old).flatten() for key, old in start.items()])
+    def changes(
+        engine: Engine, clients: str, records: int = 2 * BATCH + 7, number: int = 3
+    ) -> Tensor:
+        found: dict[str, Tensor] = {}
 
-    def change(trainer: Trainer, records: int, round_number: int) -> Tensor:
-        return change_in(work.train(trainer, records, round_number))
+        def keep(job: Job, trained: Trained) -> None:
+            new = trained.model.state_dict()
+            parts = [(new[key].cpu() - old).flatten() for key, old in start.items()]
+            found[job.client] = torch.cat(parts)
 
-    records, used = 2 * BATCH + 7, work.trainer(settings, lanes=4)
-    change(used, BATCH, 1)
-    later, first = change(used, records, 3), change(work.trainer(settings), records, 3)
-    eager = change(work.trainer(settings, replay=False), records, 3)
+        train(engine, [work.job(engine, records, number, client) for client in clients], keep)
+        return torch.cat([found[client] for client in clients])
+
+    used = work.engine(settings)
+    changes(used, "a", BATCH, 1)
+    later, first = changes(used, "a"), changes(work.engine(settings), "a")
+    eager = changes(work.engine(settings | EAGER), "a")
     yield "update's distance from an eager one", distance(later, eager), 1e-3
     yield "weights that depend on earlier work", float((later != first).sum()), 0
-    jobs = [work.job(records, 3, client) for client in "abcdef"]
-    together: dict[str, Tensor] = {}
-
-    def keep(job: Job, trained: Trained) -> None:
-        together[job.client] = change_in(trained)
-
-    used.train_all(jobs, keep)
-    differing = sum((together[job.client] != change_in(used.train(job))).sum() for job in jobs)
-    yield "weights that depend on other clients", float(differing), 0
+    together, alone = changes(used, "abcdef"), torch.cat([changes(used, each) for each in "abcdef"])
+    yield "weights that depend on other clients", float((together != alone).sum()), 0
     if work.device.type == "cuda":  # on a CPU, heavy steps are not worth replaying
-        yield "fell back to eager steps", float(not used.is_replaying), 0
+        is_replaying = isinstance(used, ReplayEngine) and used.lanes[0].is_replaying
+        yield "fell back to eager steps", float(not is_replaying), 0
 
 
 def timings(work: Workload, steps: int) -> Iterator[tuple[str, float]]:
@@ -96,18 +99,18 @@ def timings(work: Workload, steps: int) -> Iterator[tuple[str, float]]:
         return seconds_a_step({"": turn}, steps, 3, wall_clock(work.device))[""]
 
     def side_by_side(settings: dict[str, str]) -> float:
-        trainer = work.trainer(settings)
+        engine = work.engine(settings)
 
         def turn(steps: int) -> None:
-            jobs = [work.job(steps * BATCH, client=str(number)) for number in range(COHORT)]
-            trainer.train_all(jobs, lambda *_: None)
+            jobs = [work.job(engine, steps * BATCH, client=str(number)) for number in range(COHORT)]
+            train(engine, jobs)
 
         return seconds(turn) / COHORT
 
     paper = {"method.expand": "loss"}
     yield "textbook", seconds(textbook_turn(work))
-    yield "loss, eager", seconds(trainer_turn(work, work.trainer(paper, replay=False)))
-    yield "loss, alone", seconds(trainer_turn(work, work.trainer(paper)))
+    yield "loss, eager", seconds(engine_turn(work, work.engine(paper | EAGER)))
+    yield "loss, alone", seconds(engine_turn(work, work.engine(paper)))
     yield "loss, side by side", side_by_side(paper)
     yield "loss, side by side, bf16", side_by_side(paper | {"train.precision": "bf16"})
     yield "logits, side by side", side_by_side({})

@@ -52,21 +52,22 @@ def coordinator(root, settings):
 
 
 async def light_worker(invite, benchmark, on_task=lambda: None):
-    """Speaks the protocol on a connection of its own, and sends each model straight back."""
+    """Speaks the protocol on a connection of its own, and answers each task with no change."""
     async with open_channel(invite, Address.parse(invite.address)) as channel:
         call = fedmix_pb2_grpc.CoordinatorStub(channel).Work(metadata=invite.metadata)
         await call.write(pb.WorkerMessage(hello=pb.Hello(instance=secrets.token_hex())))
         await call.write(pb.WorkerMessage(ready=pb.Ready(fingerprint=benchmark.fingerprint)))
         while not (message := await call.read()).HasField("finish"):
-            if message.HasField("model"):
-                manifest, chunks = message.model, [message.chunk]
+            if message.HasField("payload"):
+                specs, chunks = message.payload.tensors, [bytes(len(message.chunk))]
             elif message.chunk:
-                chunks.append(message.chunk)
+                chunks.append(bytes(len(message.chunk)))
             elif message.HasField("task"):
                 on_task()
                 (client,) = message.task.clients
                 records = len(benchmark.clients[client])
-                result = pb.Result(id=message.task.id, manifest=manifest, records=records)
+                update = pb.Payload(name="update", tensors=specs)
+                result = pb.Result(id=message.task.id, payloads=[update], records=records)
                 await call.write(pb.WorkerMessage(result=result, chunk=chunks[0]))
                 for chunk in chunks[1:]:
                     await call.write(pb.WorkerMessage(chunk=chunk))

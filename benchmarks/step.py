@@ -3,7 +3,7 @@
     python benchmarks/step.py [--models vgg lenet5 ...] [--device cuda] [--json FILE]
 
 The textbook is the paper's formula by double backward, in plain fp32 PyTorch. The methods run
-through the workers' trainer, so their times include preparing batches and resetting the weights.
+through the workers' engine, so their times include preparing batches and resetting the weights.
 `fedmix_loss` runs in the textbook's loop. Rows are in fp32, but for `auto` where it picks bf16.
 Contestants take turns, and each one's median is shown. All of them, the textbook too, get the
 allocator settings of a worker. Memory is the most that tensors hold during a step, on top of the
@@ -21,9 +21,9 @@ from pathlib import Path
 
 import torch
 
+from fedmix import fedmix_loss
 from fedmix_common.allocator import keep_freed_memory
-from fedmix_common.methods.losses import fedmix_loss
-from workloads import BATCH, CASES, Turn, Workload, own_loop_turn, textbook_turn, trainer_turn
+from workloads import BATCH, CASES, Turn, Workload, engine_turn, own_loop_turn, textbook_turn
 
 OTHER_METHODS = ("fedavg", "fedprox", "localmix", "naivemix", "globalmix")
 WITH_EVERY_METHOD = ("vgg", "lenet5")
@@ -34,15 +34,15 @@ def contestants_for(name: str, work: Workload) -> dict[str, Turn]:
     methods = OTHER_METHODS if name in WITH_EVERY_METHOD else OTHER_METHODS[:1]
     settings = {method: {"method.name": method} for method in methods}
     settings |= {label: {"method.expand": form} for label, form in FORMS.items()}
-    trainers = {
-        label: work.trainer({**keys, "train.precision": "fp32"}) for label, keys in settings.items()
+    engines = {
+        label: work.engine({**keys, "train.precision": "fp32"}) for label, keys in settings.items()
     }
     for label in FORMS:
-        if (trainer := work.trainer(settings[label])).precision != "fp32":
-            trainers[f"{label}, auto"] = trainer
+        if (engine := work.engine(settings[label])).replica.precision != "fp32":
+            engines[f"{label}, auto"] = engine
     return {
         "textbook": textbook_turn(work),
-        **{label: trainer_turn(work, trainer) for label, trainer in trainers.items()},
+        **{label: engine_turn(work, engine) for label, engine in engines.items()},
         "fedmix_loss": own_loop_turn(work, fedmix_loss),
         "fedmix_loss, loss": own_loop_turn(work, partial(fedmix_loss, expand="loss")),
     }

@@ -1,4 +1,4 @@
-"""Times fedmix's rounds with no training: the real coordinator and workers, with an echo trainer.
+"""Times fedmix's rounds with no training: the real coordinator and workers, with an echo engine.
 
 One process for the coordinator and one for each worker, on loopback. Prints one JSON line. A round
 is the time between two aggregations. Sizes are in 10^6 bytes.
@@ -16,6 +16,7 @@ import time
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -42,27 +43,28 @@ class Ballast(nn.Module):
 
 def work(options):
     from fedmix.cli import main
-    from fedmix_client import workbench
+    from fedmix_client import runner
     from fedmix_client.engines.replica import Trained
 
     class Echo:
-        precision = "fp32"
+        def __init__(self, experiment, _schema, make_model, _device):
+            self.replica = SimpleNamespace(
+                experiment=experiment, model=make_model(), precision="fp32"
+            )
+            self.weights = {}
 
-        def __init__(self, _experiment, _schema, make_model, _device):
-            self.model = make_model()
+        def load(self, tensors):
+            self.weights.update(tensors)
 
-        def load(self, state):
-            self.state = state
+        def state_dict(self):
+            return self.weights
 
-        def train(self, *_):
-            return Trained(self.state, 0.0)
-
-        def train_all(self, jobs, deliver, _interrupted):
+        def train(self, jobs, deliver, _interrupted):
             for job in jobs:
-                deliver(job, self.train())
+                deliver(job, Trained(self, 0.0, {}, {}))
 
-    workbench.Trainer = Echo
-    workbench.resolve_factory = lambda _: lambda *_: Ballast(options.megabytes)
+    runner.make_engine = Echo
+    runner.resolve_factory = lambda _: lambda *_: Ballast(options.megabytes)
     sys.argv = [
         "fedmix",
         "client",

@@ -7,16 +7,19 @@ from math import prod
 from typing import Any
 
 import torch
-from fedmix_client.engines.trainer import Trainer
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedmix_client.engines.replica import Job, Trained
+from fedmix_client.engines.choice import make_engine
+from fedmix_client.engines.device_cache import DeviceCache, room_on
+from fedmix_client.engines.engine import Deliver, Engine
+from fedmix_client.engines.replica import Job
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.loading import from_keys
+from fedmix_common.methods.catalogue import make_method
 from fedmix_common.models import ModelFactory, build_model
 from textbook import textbook_loss, usual_order
 
@@ -100,7 +103,8 @@ class Workload:
         count = records or case.steps * BATCH
         x = torch.randint(case.classes if self.is_text else 256, (count, *case.shape))
         self.records = Records(x.byte(), torch.randint(case.classes, (count,)))
-        self._shares: dict[int, Subset] = {}
+        self._subsets: dict[int, Subset] = {}
+        self._cache = DeviceCache(device, room_on(device))
         if self.is_text:
             mean_x = torch.randn(BATCH, *case.shape, case.classes).softmax(2)
         else:
@@ -121,21 +125,35 @@ class Workload:
         x = self.schema.standardise(self.records.x)
         return [x, self.records.y, self.pool.x[:means], self.pool.y[:means]]
 
-    def trainer(self, settings: dict[str, Any], **options: Any) -> Trainer:
-        return Trainer(self.experiment(settings), self.schema, self.model, self.device, **options)
+    def engine(self, settings: dict[str, Any]) -> Engine:
+        return make_engine(self.experiment(settings), self.schema, self.model, self.device)
 
-    def job(self, records: int, round_number: int = 1, client: str = "a") -> Job:
-        if records not in self._shares:  # a GPU keeps the records of a share that it has seen
-            self._shares[records] = Subset(self.records, torch.arange(records))
-        share = self._shares[records]
-        return Job(client, round_number, share, self.pool, {"a": share, "b": share})
-
-    def train(self, trainer: Trainer, records: int, round_number: int = 1) -> Trained:
-        return trainer.train(self.job(records, round_number))
+    def job(self, engine: Engine, records: int, round_number: int = 1, client: str = "a") -> Job:
+        if records not in self._subsets:  # a GPU keeps the records of a subset that it has seen
+            self._subsets[records] = Subset(self.records, torch.arange(records))
+        subset, experiment = self._subsets[records], engine.replica.experiment
+        kept, others = self._cache.subset(client, subset), {"a": subset, "b": subset}
+        return job_of(experiment, client, round_number, kept, self.pool, others)
 
 
-def trainer_turn(work: Workload, trainer: Trainer) -> Turn:
-    return lambda steps: work.train(trainer, steps * BATCH)
+def job_of(
+    experiment: Experiment,
+    client: str,
+    number: int,
+    subset: Subset,
+    pool: Means,
+    others: dict[str, Subset],
+) -> Job:
+    lr = experiment.train.lr_in(number, experiment.rounds)
+    return Job(client, number, subset, make_method(experiment), experiment.train, lr, pool, others)
+
+
+def train(engine: Engine, jobs: list[Job], deliver: Deliver = lambda *_: None) -> None:
+    engine.train(jobs, deliver, lambda: False)
+
+
+def engine_turn(work: Workload, engine: Engine) -> Turn:
+    return lambda steps: train(engine, [work.job(engine, steps * BATCH)])
 
 
 def own_loop_turn(work: Workload, loss_of: Loss) -> Turn:
