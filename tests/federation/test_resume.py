@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,17 @@ def test_a_finished_run_tells_late_workers_and_changes_nothing(lab):
     assert late.next("finish").exit_code == 0
     late.close()
     assert contents(server.finished().path) == before
+
+
+def test_two_threads_lose_none_of_each_others_updates(tmp_path):
+    def count(field):
+        for number in map(str, range(50)):
+            folder.update(**{field: number})
+            assert getattr(folder.info(), field) == number
+
+    folder = RunFolder(tmp_path)
+    with folder.opened(small(), ""), ThreadPoolExecutor(2) as threads:
+        list(threads.map(count, ["base", "fingerprint"]))
 
 
 def test_a_run_folder_holds_no_secret(lab):

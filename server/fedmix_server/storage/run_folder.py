@@ -1,5 +1,6 @@
 """A run's folder: what it holds, and whether an experiment may go on in it. It has no secrets."""
 
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,6 +44,7 @@ _OWN_NAMES = (
     "checkpoints",
     "details",
 )
+_UPDATING = threading.Lock()  # a worker may join while another thread stores the base
 
 
 class SiteEntry(BaseModel):
@@ -100,7 +102,8 @@ class RunFolder:
         raise InputError(f"The run in {self.path} has not finished a round.")
 
     def update(self, **changes: Any) -> None:
-        self._write_info(self.info().model_copy(update=changes))
+        with _UPDATING:
+            self._write_info(self.info().model_copy(update=changes))
 
     def base(self) -> FlatTensors:
         path, digest = self.path / _BASE_FILE, self.info().base
