@@ -6,6 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVarTuple
 
 import grpc
 
@@ -25,6 +26,7 @@ from fedmix_common.wire.errors import printable, remote_error
 
 log = logging.getLogger("fedmix")
 Call = grpc.aio.StreamStreamCall[pb.WorkerMessage, pb.CoordinatorMessage]
+Ts = TypeVarTuple("Ts")
 
 _MOST_QUEUED_JOBS = 8  # an honest coordinator waits for each answer
 
@@ -71,20 +73,17 @@ class Session:
                     self.was_welcomed = True
                     self._hello.slot = message.welcome.slot
                     log.info("Joined as %s.", printable(message.welcome.name, 80))
-                    self._queue(partial(self._set_up, partial(self._thread.greet, message.welcome)))
+                    self._queue(self._set_up, partial(self._thread.greet, message.welcome))
                 case "schema" if self.was_welcomed and self._hello.site_key:
-                    self._queue(
-                        partial(self._set_up, partial(self._thread.prepare, message.schema))
-                    )
+                    self._queue(self._set_up, partial(self._thread.prepare, message.schema))
                 case "payload":
                     await self._receive(message.payload, message.chunk)
                 case "task" if self.was_welcomed:
-                    self.last_task = (message.task.id.round, message.task.kind)
-                    withdrawn = self._withdrawn[message.task.id.attempt] = threading.Event()
-                    used = {
-                        n: own for n, own in self._payloads.items() if n in message.task.payloads
-                    }
-                    self._queue(partial(self._do, message.task, used, withdrawn))
+                    task = message.task
+                    self.last_task = (task.id.round, task.kind)
+                    withdrawn = self._withdrawn[task.id.attempt] = threading.Event()
+                    used = {n: own for n, own in self._payloads.items() if n in task.payloads}
+                    self._queue(self._do, task, used, withdrawn)
                 case "cancel":
                     self._withdrawn.get(message.cancel.attempt, threading.Event()).set()
                 case None if not message.chunk:  # a pulse
@@ -107,10 +106,10 @@ class Session:
         self._payloads.pop(header.name, None)
         self._payloads[header.name] = await receive_tensors(read_layout(header), next_chunk, chunk)
 
-    def _queue(self, job: Callable[[], Awaitable[None]]) -> None:
+    def _queue(self, job: Callable[[*Ts], Awaitable[None]], *arguments: *Ts) -> None:
         if self._jobs.qsize() >= _MOST_QUEUED_JOBS:
             raise MalformedError("The coordinator sends work without waiting for answers.")
-        self._jobs.put_nowait(job)
+        self._jobs.put_nowait(partial(job, *arguments))
 
     async def _work(self) -> None:
         while True:

@@ -16,13 +16,18 @@ _PHASES = {
     "train": "Training and transfer",
     "aggregate": "Aggregating",
     "evaluate": "Evaluating at sites",
+    "fine-tune": "Fine-tuning at clients",
     "record": "Waiting to evaluate and save",
 }
-_CARGOES = {
+_PAYLOADS = {
     "model": "Model, to workers",
+    "base": "Frozen base, to workers",
     "pool": "Pool, to workers",
-    "drift": "Corrections, to workers",
+    "message": "Method's messages, to workers",
+    "drift": "Corrections, to workers",  # SCAFFOLD's messages, in folders of format 1
+    "state": "Clients' state, both ways",
     "update": "Updates, from workers",
+    "extras": "Method's extras, from workers",
     "means": "Means, from workers",
 }
 
@@ -61,7 +66,7 @@ def cost_charts(rounds: Sequence[RoundMetrics]) -> list[Chart]:
     for metrics in rounds:
         for phase, spent in metrics.phase_seconds.items():
             seconds[_PHASES.get(phase, phase)] += spent
-        sizes.update({_CARGOES.get(kind, kind): n for kind, n in metrics.tensor_bytes.items()})
+        sizes.update({_PAYLOADS.get(kind, kind): n for kind, n in metrics.tensor_bytes.items()})
     if not seconds:
         return []
     total = sum(metrics.wall_seconds for metrics in rounds if metrics.phase_seconds)

@@ -42,7 +42,7 @@ def _by_class(folder: RunFolder, last_round: int) -> dict[int, float]:
 
 
 def _by_client(split: Split, by_class: dict[int, float]) -> dict[str, float]:
-    """A benchmark's clients have no test sets, so weigh the classes as each client holds them."""
+    """An estimate, which needs no held-out records: weigh the classes as each client holds them."""
     accuracies = {}
     for name, counts in split.clients.items():
         if tested := {index: count for index, count in counts.items() if index in by_class}:

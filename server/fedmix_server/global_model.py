@@ -50,6 +50,7 @@ def start_or_resume(
 def check_state_size(size: int) -> None:
     if size > limits.STATE_BYTES:
         raise InputError(
-            f"The method's state, as of aggregate.scaffold or for each client, takes {size:,} "
-            f"bytes, past the limit of {limits.STATE_BYTES:,}. Use fewer clients."
+            f"The method's state would take {size:,} bytes, past the limit of "
+            f"{limits.STATE_BYTES:,}. Use fewer clients or a smaller model, or a method that keeps "
+            "less for each client: aggregate.scaffold keeps a whole model's worth."
         )

@@ -44,7 +44,7 @@ def ask_for_means(coordinator, round_number=1):
     task = pb.Task(id=pb.TaskId(round=round_number), kind=pb.Task.MEANS, clients=["site"])
     coordinator.send(task=task)
     answer = next(coordinator.messages)
-    return read_tensors(answer.result.manifest, answer, coordinator.messages)
+    return read_tensors(answer.result.payloads[0], answer, coordinator.messages)
 
 
 @pytest.mark.parametrize("spec", ["{folder}/planted.py:make", "planted:make"])
@@ -90,6 +90,6 @@ def test_it_never_makes_a_second_release(coordinator, site):
 def test_it_sets_no_memory_aside_for_an_absurd_model(coordinator, site):
     coordinator.accept()
     huge = [pb.TensorSpec(name=str(n), dtype="float32", shape=[2**30]) for n in range(100)]
-    coordinator.send(model=pb.Manifest(tensors=huge))
+    coordinator.send(payload=pb.Payload(name="model", tensors=huge))
     with pytest.raises(FedmixError, match="past the limit"):
         site.result()

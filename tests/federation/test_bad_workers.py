@@ -61,7 +61,7 @@ def test_a_bad_update_is_rejected_and_named(lab, caplog, clean_hash, reason):
     puppet.send(failure=pb.Failure(id=means.id, message="not yet"))
     honest = server.worker()
     # The puppet has been idle for longest once the honest worker has made the means.
-    task, state, fields = BAD_UPDATES[reason](puppet.next("task"), puppet.held["model"])
+    task, state, fields = BAD_UPDATES[reason](puppet.next("task"), puppet.no_change())
     puppet.answer(task, state, **{"records": 23, **fields})
     puppet.send(chunk=b"")
     eventually(lambda: any("puppet-1" in line and reason in line for line in caplog.messages))
@@ -95,12 +95,12 @@ def test_a_bad_mean_is_rejected_and_named(lab, caplog, clean_hash, x, reason):
 def test_a_large_pool_is_sent_once_and_the_model_once_a_round(lab):
     experiment = small({"partition.records_per_client": None, "aggregate.clip": 1.0})
     server = lab.serve(experiment)
-    puppet, shares = puppet_for(server), server.plan.benchmark.clients
+    puppet, subsets = puppet_for(server), server.plan.benchmark.clients
     puppet.answer(puppet.next("task"), {"x": torch.ones(9, 1, 8, 8), "y": torch.ones(9, 10)})
     while isinstance(task := puppet.next("task", "finish"), pb.Task):
-        puppet.answer(task, puppet.held["model"], records=len(shares[task.clients[0]]))
+        puppet.answer(task, puppet.no_change(), records=len(subsets[task.clients[0]]))
     puppet.close()
-    assert puppet.shipments == ["model", "pool", "model"]
+    assert puppet.received == ["model", "pool", "model"]
 
 
 def test_a_worker_with_other_data_is_turned_away(lab):

@@ -34,7 +34,7 @@ ONE_TASK = CUSTOM | {"rounds": 1, "clients_per_round": 1}
 def weighing(megabytes):
     def make(shape, classes):
         model = linear(shape, classes)
-        model.register_buffer("ballast", torch.zeros(megabytes * 250_000))
+        model.ballast = nn.Parameter(torch.zeros(megabytes * 250_000))  # a buffer would go once
         return model
 
     return make
@@ -122,16 +122,12 @@ def test_time_at_rest_does_not_use_up_the_wait(lab):
     coordinator.close()
 
 
-def test_only_a_worker_that_asks_for_pulses_gets_them(lab, monkeypatch):
+def test_an_idle_worker_gets_pulses(lab, monkeypatch):
     monkeypatch.setattr(servicer, "PULSE_SECONDS", 0.01)
-    server = lab.serve(small())
-    plain, asking = PuppetWorker(server.invite), PuppetWorker(server.invite, wants_pulses=True)
-    for puppet in (plain, asking):
-        puppet.next("welcome")
-    assert [next(asking.messages).ByteSize() for _ in range(20)] == [0] * 20
-    asking.close()
-    plain.ready(fingerprint=server.plan.benchmark.fingerprint)
-    assert next(plain.messages).ByteSize() > 0
+    puppet = PuppetWorker(lab.serve(small()).invite)
+    puppet.next("welcome")
+    assert [next(puppet.messages).ByteSize() for _ in range(20)] == [0] * 20
+    puppet.close()
 
 
 def test_the_coordinator_stays_for_a_worker_that_has_yet_to_hear_the_end(lab, monkeypatch):

@@ -10,6 +10,7 @@ from torch import nn
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
 from fedmix_common.errors import InputError, RefusedError, WorkerError
+from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.address import Address
 from fedmix_common.wire.invite import Invite
 from support.federation import eventually, linear, small
@@ -176,10 +177,11 @@ def test_with_clipping_a_claim_of_many_records_buys_little(lab):
     sites = scripted_sites(lab, server, {"a": 100, "b": 100, "liar": 10**8})
     for name, (site, records) in sites.items():
         task, base = site.next("task"), site.held["model"]
-        moved = base | {"head.bias": base["head.bias"] + (name == "liar")}
-        site.answer(task, moved, records=records)
+        update = site.no_change()
+        update["head.bias"] += name == "liar"
+        site.answer(task, update, records=records)
     for site, _ in sites.values():
-        site.answer(site.next("task"), {})
+        site.send(result=pb.Result(id=site.next("task").id, scores=[pb.Score()]))
     for site, _ in sites.values():
         site.next("finish")
         site.close()
@@ -198,7 +200,7 @@ def test_a_wild_mean_is_tamed_and_leaves_with_its_revoked_site(lab):
     assert sorted(honest.held["pool"]["x"][:, 0].tolist()) == [1, 20]
     server.secrets.revoke("wild")
     wild.next("finish")
-    honest.answer(task, honest.held["model"], records=100)
+    honest.answer(task, honest.no_change(), records=100)
     honest.next("task")
     assert honest.held["pool"]["x"][:, 0].tolist() == [1]
 

@@ -22,7 +22,7 @@ def plain_loop(experiment, loss_of):
     """FedAvg in plain PyTorch. With whole-client batches and one mean, it draws nothing."""
     data = load_benchmark(experiment, None)
     model = build_model(experiment, data.schema, smooth)
-    records = {name: share.take(slice(None)) for name, share in data.clients.items()}
+    records = {name: subset.take(slice(None)) for name, subset in data.clients.items()}
     inputs = {name: data.schema.standardise(each.x) for name, each in records.items()}
     mean_x = torch.stack([x.mean(0) for x in inputs.values()]).mean(0)
     labels = [functional.one_hot(each.y, 10).float().mean(0) for each in records.values()]
@@ -164,6 +164,7 @@ class Awkward(nn.Module):
         self.body = nn.Sequential(nn.Flatten(), nn.Linear(64, classes), nn.BatchNorm1d(classes))
         self.tied = self.body[1]
         self.register_buffer("large", torch.randn(1_500_000))
+        self.unused = nn.Parameter(torch.randn(1_500_000))
         self.register_buffer("flags", torch.tensor([True, False]))
         self.register_buffer("coarse", torch.tensor(0.3).bfloat16())
 
@@ -175,7 +176,7 @@ def test_large_and_awkward_models_need_no_setting(lab):
     experiment = small({"model.name": "custom", "aggregate.momentum": 0.9, "train.batch_size": 23})
     weights = lab.train(experiment, workers=3, model=Awkward).weights()
     initial = build_model(experiment, load_benchmark(experiment, None).schema, Awkward).state_dict()
-    for name in ("large", "flags", "coarse"):
+    for name in ("large", "unused", "flags", "coarse"):
         torch.testing.assert_close(weights[name], initial[name], rtol=0, atol=0)
     assert weights["body.2.num_batches_tracked"].tolist() == 2  # momentum would make it 3
     assert torch.equal(weights["tied.weight"], weights["body.1.weight"])

@@ -21,7 +21,7 @@ from support.processes import command, settings_of
 from support.relay import Relay
 from support.tap import Tap
 
-HOLDINGS = {"north": [0, 1, 2], "east": [3, 4, 5], "west": [6, 7, 8, 9]}
+CLASSES = {"north": [0, 1, 2], "east": [3, 4, 5], "west": [6, 7, 8, 9]}
 FAULTS = ["kill_site", "kill_coordinator", "freeze_site", "freeze_coordinator", "cut", "mute"]
 JOINING = ["hello", "welcome", "description", "schema", "ready"]
 TASKS = [f"{kind} {part}" for kind in ("MEANS", "TRAIN", "EVALUATE") for part in ("task", "result")]
@@ -40,14 +40,14 @@ class Federation:
         self._keys, self._last_round = root / f"{name}-keys", 0
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
-        self._taps = {site: Tap(self._port, partial(self._see, site)) for site in HOLDINGS}
+        self._taps = {site: Tap(self._port, partial(self._see, site)) for site in CLASSES}
         self._links = {site: Relay(tap.address) for site, tap in self._taps.items()}
 
     def run(self, seconds):
         try:
             self._start("coordinator")
             eventually((self._keys / "invite.json").exists, 120)
-            for site in HOLDINGS:
+            for site in CLASSES:
                 self._start(site)
             eventually(self._has_finished, seconds)
         finally:
@@ -87,6 +87,8 @@ class Federation:
 
     def _see(self, site, message):
         phase = message.WhichOneof("body")
+        if phase == "payload":
+            phase = message.payload.name
         if phase == "task":
             self._tasks[site] = pb.Task.Kind.Name(message.task.kind)
         if phase in ("task", "result"):
@@ -135,7 +137,7 @@ def draw_plan(seed, count, faults=FAULTS):
     rng, plan = random.Random(seed), []
     pairs = [(fault, phase) for fault in faults for phase in PHASES]
     while len(plan) < count:
-        plan += [(*pair, rng.choice([*HOLDINGS])) for pair in rng.sample(pairs, len(pairs))]
+        plan += [(*pair, rng.choice([*CLASSES])) for pair in rng.sample(pairs, len(pairs))]
     return plan[:count]
 
 
@@ -144,14 +146,14 @@ def survive(root, plan, seconds):
     x, y = load_digits(return_X_y=True)
     x, is_test = x.reshape(-1, 8, 8).astype("uint8"), np.arange(len(y)) % 4 == 0
     np.savez(root / "test.npz", x=x[is_test], y=y[is_test])
-    for site, classes in HOLDINGS.items():
+    for site, classes in CLASSES.items():
         own = np.isin(y, classes) & ~is_test
         np.savez(root / f"{site}.npz", x=x[own], y=y[own])
     rounds = 3 * len(plan) + 5
     chaos = Federation(root, "chaos", rounds, plan)
     folder = chaos.run(seconds)
     assert sum(chaos.struck[fault] for fault in FAULTS) == len(plan), chaos.struck
-    everyone = sorted(HOLDINGS)
+    everyone = sorted(CLASSES)
     attendance = [(each.round, each.participants, sorted(each.sites)) for each in folder.metrics]
     assert attendance == [(number + 1, everyone, everyone) for number in range(rounds)]
     # The sites have kept their secrets, so even the bits must be the same.

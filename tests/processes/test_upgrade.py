@@ -123,6 +123,38 @@ def test_a_sites_run_opens_and_goes_on_as_the_release_would_have(versions, tmp_p
     assert sorted(federate(new, tmp_path, port, 4)[1][-1]) == ["east", "north"]
 
 
+FROZEN = """
+from torch import nn
+
+def make(shape, classes):
+    body = nn.Linear(64, 16).requires_grad_(False)
+    return nn.Sequential(nn.Flatten(), body, nn.Tanh(), nn.Linear(16, classes))
+"""
+
+
+@pytest.mark.parametrize("setting", ["model.name=frozen.py:make", "aggregate.scaffold=true"])
+def test_a_benchmark_goes_on_as_the_release_would_have(versions, tmp_path, setting):
+    old, new = versions
+    (tmp_path / "frozen.py").write_text(FROZEN)
+    words = ["run", "--workers=1", f"--set={setting}", "--set=clients_per_round=3"]
+    old.run(*words, "--set=rounds=2", "--out=old")
+    shutil.copytree(tmp_path / "old", tmp_path / "new")
+    old.run(*words, "--set=rounds=5", "--out=old")
+    new.run(*words, "--set=rounds=5", "--out=new")
+    assert model_hash(tmp_path / "new") == model_hash(tmp_path / "old")
+    kept = [list(RunFolder(tmp_path / name).metrics)[:2] for name in ("old", "new")]
+    assert kept[0] == kept[1]  # with their times, so it did not start again
+
+
+def test_workers_and_coordinators_of_two_versions_say_so(versions, tmp_path):
+    for keys, (serving, working) in {"a": versions, "b": versions[::-1]}.items():
+        serving.start("server", f"--out=run-{keys}", f"--secrets={keys}", "--listen=127.0.0.1:0")
+        eventually((tmp_path / keys / "invite.json").exists, 120)
+        worker = working.start("client", f"--invite={keys}/invite.json")
+        assert "does not speak this version of fedmix" in worker.communicate(timeout=120)[1]
+        assert worker.returncode == 2
+
+
 def test_a_sweep_goes_on_under_its_stored_defaults(versions, tmp_path):
     old, new = versions
     write_wines(tmp_path)

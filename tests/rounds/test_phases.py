@@ -10,6 +10,7 @@ from fedmix_server.rounds.collapse import CollapseWatch
 from fedmix_server.rounds.sites_phase import SitesPhase
 from fedmix_server.rounds.start import EnoughSites, SettledWorkers
 from fedmix_server.workers.registry import WorkerRegistry
+from fedmix_server.workers.worker import Worker
 
 
 class Clock:
@@ -27,12 +28,12 @@ def registry_of(*names):
 
 
 def arrive(registry, name):
-    registry.join(name)
+    registry.join(Worker(name))
     registry.mark_ready(name, 10)
 
 
-def benchmark_phase(registry, clients="abcd", batched=False):
-    return BenchmarkPhase(registry, "train", 1, dict.fromkeys(clients, 10), batched)
+def benchmark_phase(registry, clients="abcd"):
+    return BenchmarkPhase(registry, "train", 1, dict.fromkeys(clients, 10), 1)
 
 
 def sites_phase(registry, cohort="abc", quorum=2):
@@ -48,10 +49,10 @@ events = st.lists(
 )
 
 
-@given(events, st.integers(1, 12), st.booleans())
-def test_every_client_counts_exactly_once_whatever_happens(script, clients, batched):
+@given(events, st.integers(1, 12), st.sampled_from([1, 2, 100]))
+def test_every_client_counts_exactly_once_whatever_happens(script, clients, most):
     registry, counted = registry_of(), []
-    phase = BenchmarkPhase(registry, "train", 1, {str(n): n + 1 for n in range(clients)}, batched)
+    phase = BenchmarkPhase(registry, "train", 1, {str(n): n + 1 for n in range(clients)}, most)
 
     def answer(attempt):
         if phase.wants(attempt):
@@ -103,9 +104,7 @@ def test_a_sites_round_never_closes_without_its_quorum(script, quorum):
 
 
 def test_batches_are_balanced_by_records():
-    phase = BenchmarkPhase(
-        registry_of("x", "y"), "train", 1, {"a": 9, "b": 5, "c": 3, "d": 1}, True
-    )
+    phase = BenchmarkPhase(registry_of("x", "y"), "train", 1, {"a": 9, "b": 5, "c": 3, "d": 1}, 100)
     assert [attempt.clients for attempt in phase.assign()] == [("a",), ("b", "c", "d")]
 
 
@@ -131,7 +130,7 @@ def test_a_slow_workers_task_is_copied_and_the_first_answer_wins():
     assert phase.obstacle() is None and not phase.wants(copy)
 
 
-def test_a_task_that_fails_on_every_worker_ends_the_stage():
+def test_a_task_that_fails_on_every_worker_ends_the_phase():
     registry = registry_of("x", "y")
     phase = benchmark_phase(registry, "a")
     phase.fail(*phase.assign(), WorkerError("no memory"))
@@ -204,7 +203,7 @@ def test_a_run_starts_once_joins_have_settled():
     registry = registry_of("x")
     start = SettledWorkers(registry, quiet_seconds=3)
     assert start.obstacle() == "more workers to join"
-    registry.join("y")
+    registry.join(Worker("y"))
     assert start.obstacle() == "y to load data"
     registry.clock.now = 5
     registry.mark_ready("y")

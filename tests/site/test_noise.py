@@ -15,9 +15,9 @@ SCHEMA = DataSchema(
 
 
 def means_of(x, size, schema=SCHEMA):
-    share = Subset(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
-    groups = list(share.rows.split(size))
-    return private_means(share, groups, schema, 1.0, 1e-5, np.random.default_rng(0))
+    subset = Subset(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
+    groups = list(subset.rows.split(size))
+    return private_means(subset, groups, schema, 1.0, 1e-5, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(

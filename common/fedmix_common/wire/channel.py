@@ -103,7 +103,8 @@ def reason_to_retry(error: grpc.aio.AioRpcError, address: Address) -> str:
             ) from None
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         raise InputError(
-            f"The server at {address} does not speak this version of fedmix."
+            f"The server at {address} does not speak this version of fedmix. Install the same "
+            "version on the coordinator and on every worker."
         ) from None
     if error.code() == grpc.StatusCode.INTERNAL:  # all that gRPC says of a write that failed
         return "the connection broke"

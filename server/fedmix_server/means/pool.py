@@ -1,4 +1,4 @@
-"""The exchange of means (MAFL): collect them from clients and keep the pool that is sent out."""
+"""Collects the clients' means (MAFL), and keeps the pool that is sent out."""
 
 import logging
 import math

@@ -33,7 +33,5 @@ def label_prior(
     names = sorted(parts)
     # Noise, or a faulty site, can give labels that are no distribution.
     mixes = torch.stack([parts[name].y.double().mean(0) for name in names]).clamp_min(1e-9)
-    shares = torch.tensor([min(records[name], most) for name in names], dtype=torch.float64)[
-        :, None
-    ]
-    return ((shares * mixes / mixes.sum(1, keepdim=True)).sum(0) / shares.sum()).float()
+    weights = torch.tensor([[min(records[name], most)] for name in names], dtype=torch.float64)
+    return ((weights * mixes / mixes.sum(1, keepdim=True)).sum(0) / weights.sum()).float()

@@ -1,7 +1,8 @@
-"""A benchmark run's clients: shares of one data set, which any worker can train."""
+"""A benchmark run's clients: subsets of one data set, which any worker can train."""
 
 from collections.abc import Collection, Sequence
 
+from fedmix_common import limits
 from fedmix_common.data.records import Benchmark, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError, InputError, WorkerError
@@ -18,6 +19,7 @@ from fedmix_server.workers.registry import Kind
 from fedmix_server.workers.worker import Worker
 
 _RETRY_SECONDS = 20.0  # time for a sound worker to turn up after all others failed to start
+_CLIENTS_WITH_STATE = 32  # in a task, since the names of all their tensors must fit one message
 
 
 class BenchmarkPopulation(Population):
@@ -28,6 +30,8 @@ class BenchmarkPopulation(Population):
         self._benchmark = benchmark
         self._records = {client: len(subset) for client, subset in benchmark.clients.items()}
         self._means_due = list(self._records)
+        may_keep_state = experiment.method.is_custom or experiment.method.name == "alone"
+        self._task_clients = _CLIENTS_WITH_STATE if may_keep_state else limits.TASK_CLIENTS
         self._settled = SettledWorkers(dispatcher.registry, settle)
         self._setup_error: WorkerError | None = None
         self._give_up_at = 0.0
@@ -53,7 +57,8 @@ class BenchmarkPopulation(Population):
         self, kind: Kind, round_number: int, clients: Sequence[str], batched: bool = True
     ) -> Phase:
         records = {client: self._records[client] for client in clients}
-        return BenchmarkPhase(self.dispatcher.registry, kind, round_number, records, batched)
+        most = self._task_clients if batched else 1
+        return BenchmarkPhase(self.dispatcher.registry, kind, round_number, records, most)
 
     def means_due(self) -> list[str]:
         return self._means_due

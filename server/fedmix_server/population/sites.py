@@ -118,8 +118,8 @@ class SitesPopulation(Population):
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise MalformedError(f"its description is not valid: {problem}") from None
-        self._marks = {m: each for m, each in self._marks.items() if m in self.dispatcher.registry}
-        self._roster.check(worker.name, marks, {m.name: each for m, each in self._marks.items()})
+        self._marks = {w: each for w, each in self._marks.items() if w in self.dispatcher.registry}
+        self._roster.check(worker.name, marks, {w.name: each for w, each in self._marks.items()})
         self._marks[worker] = marks
         if self._schema:
             self._offer_schema(worker, described)
@@ -165,8 +165,8 @@ class SitesPopulation(Population):
                 return schema
 
     def _described(self) -> dict[str, SiteDescription]:
-        members = self.dispatcher.registry
-        self._descriptions = {m: d for m, d in self._descriptions.items() if m in members}
+        registry = self.dispatcher.registry
+        self._descriptions = {w: each for w, each in self._descriptions.items() if w in registry}
         return {worker.name: description for worker, description in self._descriptions.items()}
 
     async def _wait_for_sites(self, present: Callable[[], Collection[str]]) -> None:

@@ -21,11 +21,11 @@ class Meter:
         finally:
             self._seconds[phase] += time.perf_counter() - started
 
-    def count(self, cargo: str, size: int) -> None:
-        self._bytes[cargo] += size
+    def count(self, payload: str, size: int) -> None:
+        self._bytes[payload] += size
 
     def close_round(self, metrics: RoundMetrics) -> None:
         metrics.phase_seconds = {phase: round(spent, 6) for phase, spent in self._seconds.items()}
-        metrics.tensor_bytes = {cargo: size for cargo, size in self._bytes.items() if size}
+        metrics.tensor_bytes = {payload: size for payload, size in self._bytes.items() if size}
         self._seconds.clear()
         self._bytes.clear()

@@ -11,15 +11,10 @@ from fedmix_server.progress.status_file import remove_status, write_status
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 from fedmix_server.workers.dispatcher import Dispatcher
+from fedmix_server.workers.registry import KINDS
 from fedmix_server.workers.worker import Worker
 
 _PERIOD = 0.5
-_ACTIVITIES: dict[str, Activity] = {
-    "means": "making means",
-    "train": "training",
-    "evaluate": "evaluating",
-    "fine-tune": "training",
-}
 
 
 class Monitor:
@@ -64,6 +59,6 @@ class Monitor:
         return WorkerStatus(
             name=worker.name,
             device=worker.device,
-            activity=_ACTIVITIES[task.kind] if task else resting,
+            activity=KINDS[task.kind].activity if task else resting,
             clients=len(task.clients) if task else 0,
         )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, computed_field
 from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 
 # In the order in which workers are listed when there are too many to show.
-Activity = Literal["training", "making means", "evaluating", "loading data", "idle"]
+Activity = Literal["training", "fine-tuning", "making means", "evaluating", "loading data", "idle"]
 
 _PACE_ROUNDS = 20
 

@@ -4,7 +4,6 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from fedmix_common import limits
 from fedmix_common.errors import FedmixError
 from fedmix_common.memory import TRIES, is_out_of_memory
 from fedmix_server.rounds.phase import Phase, listed
@@ -25,10 +24,10 @@ class BenchmarkPhase(Phase):
         kind: Kind,
         round_number: int,
         records: Mapping[str, int],
-        batched: bool,
+        most_clients: int,  # in one task
     ) -> None:
         super().__init__(registry, kind, round_number, records)
-        self._batched = batched
+        self._most_clients = most_clients
         self._failed_tries: Counter[str] = Counter()
         self._paused_until: dict[str, float] = {}
 
@@ -55,9 +54,10 @@ class BenchmarkPhase(Phase):
         pending = [c for c in self.records if c not in self.done and c not in covered]
         pending.sort(key=lambda client: -self.records[client])
         workers = len(self.registry.ready.keys() - self.failures.keys())
-        batches = self._balance(pending, workers) if self._batched else [[c] for c in pending]
+        is_batched = self._most_clients > 1
+        batches = self._balance(pending, workers) if is_batched else [[c] for c in pending]
         for worker, batch in zip(idle, batches, strict=False):
-            yield worker, tuple(batch[: limits.TASK_CLIENTS])
+            yield worker, tuple(batch[: self._most_clients])
 
     def _balance(self, largest_first: list[str], workers: int) -> list[list[str]]:
         batches: list[list[str]] = [[] for _ in range(min(workers, len(largest_first)))]

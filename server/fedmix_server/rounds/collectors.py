@@ -21,6 +21,7 @@ from fedmix_common.tensors.flat import (
 from fedmix_common.updates.change import magnitude
 from fedmix_common.updates.pipeline import Aggregation, Pipeline
 from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_server.global_model import check_state_size
 from fedmix_server.workers.registry import Attempt
 
 _LARGEST_LOSS = 1e30  # leaves room to add losses up
@@ -41,7 +42,9 @@ class UpdateCollector:
         self.aggregation = Aggregation(pipeline, model)
         self.states: dict[str, Tensors] = {}  # by client
         self._pipeline, self._most_weight = pipeline, most_weight
-        self._names = {"update", *["state"] * keeps_state, *["extras"] * pipeline.method_aggregates}
+        asked = {"update": True, "state": keeps_state, "extras": pipeline.method_aggregates}
+        self._names = {name for name in asked if asked[name]}
+        self._state_bytes = 0
         self._losses: list[tuple[float, int]] = []
 
     def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
@@ -50,6 +53,10 @@ class UpdateCollector:
         if result.records != attempt.records:
             raise MalformedError(f"it claims {result.records:,} records, not {attempt.records:,}")
         _check_loss(result.loss)
+        check_state_size(self._state_bytes + size_of(layouts.get("state", ())))
+        most_extras = limits.STATE_BYTES // self._pipeline.cohort  # all are held until the end
+        if size_of(layouts.get("extras", ())) > most_extras:
+            raise MalformedError(f"its extras are past the limit of {most_extras:,} bytes")
 
     def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
         nothing, weight = FlatTensors.empty(()), int(min(attempt.records, self._most_weight))
@@ -58,7 +65,9 @@ class UpdateCollector:
             raise DivergedError(f"its extra {wrong[0]!r} holds NaN or infinity")
         update = payloads.get("update", nothing)
         self.aggregation.add(update, attempt.clients, attempt.records, weight, extras)
-        states = split_groups(unpack(payloads.get("state", nothing)))
+        kept = payloads.get("state", nothing)
+        self._state_bytes += len(kept.buffer)
+        states = split_groups(unpack(kept))
         for index, client in enumerate(attempt.clients):
             # A view would keep the whole task's payload alive.
             self.states[client] = {name: own.clone() for name, own in states[str(index)].items()}

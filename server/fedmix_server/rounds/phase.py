@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 
 from fedmix_common.errors import DivergedError, FedmixError, InputError, WorkerError
-from fedmix_server.workers.registry import Attempt, Kind, WorkerRegistry
+from fedmix_server.workers.registry import KINDS, Attempt, Kind, WorkerRegistry
 
 
 class Phase(ABC):
@@ -57,9 +57,7 @@ class Phase(ABC):
         return WorkerError(text)
 
     def _title(self) -> str:
-        work = {"means": "Making means", "train": "Training", "evaluate": "Evaluation"}.get(
-            self.kind, "Fine-tuning"
-        )
+        work = KINDS[self.kind].title
         return f"{work} in round {self.round}" if self.round else work
 
 

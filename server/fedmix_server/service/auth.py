@@ -1,11 +1,14 @@
 """Every call carries a token, whichever service it is for."""
 
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import grpc
 
 from fedmix_server.trust.secrets import Secrets, digest
+
+log = logging.getLogger("fedmix")
 
 
 def token_digest(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
@@ -26,6 +29,9 @@ class RequireToken(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        if token_digest(handler_call_details.invocation_metadata) in self._secrets.grants():
-            return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_deny)
+        if token_digest(handler_call_details.invocation_metadata) not in self._secrets.grants():
+            return grpc.stream_stream_rpc_method_handler(_deny)
+        handler = await continuation(handler_call_details)
+        if handler is None and handler_call_details.method.startswith("/fedmix."):
+            log.warning("A worker with another version of fedmix is turned away. Install this one.")
+        return handler

@@ -87,6 +87,8 @@ class Connection:
             return
         try:
             layouts = {header.name: read_layout(header) for header in result.payloads}
+            if len(layouts) < len(result.payloads):
+                raise MalformedError("a payload is listed twice")
             if dispatcher.expects(attempt, result, layouts):
                 async with self._budget.room_for(sum(map(size_of, layouts.values()))):
                     payloads = {}

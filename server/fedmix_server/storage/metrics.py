@@ -37,7 +37,7 @@ class RoundMetrics(BaseModel):
     unjoined: int = 0  # how many more are expected, and have not come yet
     unscored: list[str] = []  # sites that have no part in `sites`
     below_chance: list[str] = []  # sites at which a random answer would do better
-    phase_seconds: dict[str, float] = {}  # means, train, aggregate, evaluate and record
+    phase_seconds: dict[str, float] = {}  # means, train, aggregate, evaluate, fine-tune and record
     tensor_bytes: dict[str, int] = {}  # by the name of the payload
 
     @property

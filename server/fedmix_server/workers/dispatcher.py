@@ -1,4 +1,4 @@
-"""The connected workers as one team: hands out a phase's tasks and takes in the results.
+"""Hands out a phase's tasks to the connected workers, and takes in the results.
 
 Connections only queue what they receive. One task, the caller of `gather`, acts on it, so no
 result is ever half counted.
@@ -20,7 +20,7 @@ from fedmix_server.progress.meter import Meter
 from fedmix_server.rounds.collectors import Collector
 from fedmix_server.rounds.phase import Phase
 from fedmix_server.trust.secrets import Secrets
-from fedmix_server.workers.registry import Attempt, WorkerRegistry
+from fedmix_server.workers.registry import KINDS, Attempt, WorkerRegistry
 from fedmix_server.workers.waiting import WaitNotice
 from fedmix_server.workers.worker import Payload, Worker, finish_message
 
@@ -29,12 +29,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _TICK = 0.25  # how often deadlines and revoked invites are looked at
-_KINDS = {
-    "means": (pb.Task.MEANS, "means"),
-    "train": (pb.Task.TRAIN, "update"),
-    "evaluate": (pb.Task.EVALUATE, "score"),
-    "fine-tune": (pb.Task.FINE_TUNE, "score"),
-}
 OwnPayloads = Callable[[Sequence[str]], list[Payload]]  # for a task's clients alone
 
 
@@ -124,7 +118,7 @@ class Dispatcher:
         await handled.wait()
 
     def reject(self, attempt: Attempt, error: FedmixError) -> None:
-        product = _KINDS[attempt.kind][1]
+        product = KINDS[attempt.kind].product
         self.fail(attempt, type(error)(f"its {product} was rejected: {error}."))
 
     def fail(self, attempt: Attempt, error: FedmixError) -> None:
@@ -209,7 +203,7 @@ class Dispatcher:
             self.meter.count(payload.name, worker.send_payload(payload))
         task = pb.Task(
             id=self._task_id(attempt),
-            kind=_KINDS[attempt.kind][0],
+            kind=KINDS[attempt.kind].code,
             clients=attempt.clients,
             host_workers=self.registry.neighbours(worker),
             payloads=[payload.name for payload in payloads],
@@ -228,9 +222,8 @@ class Dispatcher:
         if self.registry.clock() >= self._next_audit:
             self._next_audit = self.registry.clock() + _TICK
             grants = self._secrets.grants()
-            for worker in [
-                w for w in self.registry.present.values() if w.token_digest not in grants
-            ]:
+            ended = [w for w in self.registry.present.values() if w.token_digest not in grants]
+            for worker in ended:
                 log.warning("%s is dismissed: its invite has ended.", worker.name)
                 self.revoked.add(worker.name)
                 self.dismiss(worker, RefusedError("This invite has ended. Ask for a new one."))

@@ -4,14 +4,31 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_server.progress.status import Activity
 from fedmix_server.workers.worker import Worker
 
 Kind = Literal["means", "train", "evaluate", "fine-tune"]
 
 _LEAST_PATIENCE = 10.0
 _BLIND_PATIENCE = 600.0  # before any task of the kind has finished
+
+
+class KindInfo(NamedTuple):
+    code: "pb.Task.Kind"
+    title: str  # of its phase
+    activity: Activity  # of a worker that has such a task
+    product: str
+
+
+KINDS: dict[Kind, KindInfo] = {
+    "means": KindInfo(pb.Task.MEANS, "Making means", "making means", "means"),
+    "train": KindInfo(pb.Task.TRAIN, "Training", "training", "update"),
+    "evaluate": KindInfo(pb.Task.EVALUATE, "Evaluation", "evaluating", "score"),
+    "fine-tune": KindInfo(pb.Task.FINE_TUNE, "Fine-tuning", "fine-tuning", "score"),
+}
 
 
 @dataclass(frozen=True, eq=False)
