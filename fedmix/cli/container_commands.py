@@ -4,26 +4,20 @@ from typing import Annotated
 
 from typer import Option
 
-from fedmix.cli import options
 from fedmix.cli.console import show_log
+from fedmix.cli.worker_options import built_by, worker_plan
 from fedmix_client.plan import WorkerPlan
-from fedmix_client.site.policy import SitePolicy
 
 
+@built_by("worker", worker_plan)
 def up(
-    invite: options.InviteFile,
-    server: options.Server = None,
-    data: options.SiteData = None,
-    benchmark_data: options.BenchmarkData = None,
-    name: Annotated[str | None, Option(help="What the coordinator calls these workers.")] = None,
-    model: options.Model = None,
+    worker: WorkerPlan,
     gpus: Annotated[
         str, Option(metavar="IDS", help="auto, none, or indices or UUIDs such as 0,2.")
     ] = "auto",
     workers: Annotated[
         int | None, Option(min=1, help="Containers.", show_default="one a GPU, or one a core")
     ] = None,
-    threads: Annotated[int | None, Option(min=1, help="CPU threads of each worker.")] = None,
     image: Annotated[
         str | None,
         Option(help="An image that the engine has.", show_default="fedmix:cuda or fedmix:cpu"),
@@ -38,26 +32,12 @@ def up(
     follow: Annotated[
         bool, Option("--follow", help="Show the workers' logs, and end when they do.")
     ] = False,
-    wait: options.Wait = WorkerPlan.patience,
-    await_extension: options.AwaitExtension = False,
-    settings: options.Reading = None,
-    min_group: options.MinGroup = SitePolicy.min_group,
-    epsilon: options.Epsilon = None,
-    delta: options.Delta = SitePolicy.delta,
-    allow_hidden_means: options.AllowHiddenMeans = False,
-    allow_new_release: options.AllowNewRelease = False,
 ) -> None:
     """Start workers in containers, one a GPU, on the engine that DOCKER_HOST names."""
     from fedmix.launch import containers
     from fedmix.launch.containers_plan import ContainersPlan
 
     show_log()
-    policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
-    worker = WorkerPlan(
-        *(invite, server, data, benchmark_data, name, model, "auto", threads, policy, wait),
-        await_extension=await_extension,
-        settings=options.reading_keys(settings),
-    )
     plan = ContainersPlan(worker, state_volume, image, gpus, workers, user)
     with containers.open_engine() as engine:
         started = containers.up(engine, plan)

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from fedmix.cli import options
 from fedmix.cli.console import show_log
+from fedmix.cli.worker_options import built_by, site_policy
 from fedmix_client.site.policy import SitePolicy
 
 Inputs = Annotated[
@@ -18,22 +19,19 @@ Client = Annotated[
 ]
 
 
+@built_by("policy", site_policy)
 def inspect(
     experiment: options.ExperimentArgument = "demo",
     settings: options.Settings = None,
     data: options.SiteData = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where the means go.")] = Path("inspection"),
-    min_group: options.MinGroup = SitePolicy.min_group,
-    epsilon: options.Epsilon = None,
-    delta: options.Delta = SitePolicy.delta,
-    allow_hidden_means: options.AllowHiddenMeans = False,
-    allow_new_release: options.AllowNewRelease = False,
+    *,
+    policy: SitePolicy,
 ) -> None:
     """Show how the data splits and what is shared; with --data, all that a site would send."""
     from fedmix.inspection import inspect_benchmark, inspect_site
 
     show_log()
-    policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
     if data is not None:
         as_site = [*(settings or ()), "data.source=sites"]
         lines = inspect_site(data, policy, options.experiment_from(experiment, as_site), out)

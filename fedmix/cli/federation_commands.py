@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,8 +12,8 @@ from typer import Option
 from fedmix.cli import options
 from fedmix.cli.console import outlive_terminal, progress_view, show_log
 from fedmix.cli.result import print_result
+from fedmix.cli.worker_options import built_by, worker_plan
 from fedmix_client.plan import WorkerPlan
-from fedmix_client.site.policy import SitePolicy
 
 
 def run(
@@ -98,27 +99,10 @@ def server(
     print_result(result)
 
 
+@built_by("plan", worker_plan)
 def client(
-    invite: options.InviteFile,
-    server: options.Server = None,
-    data: options.SiteData = None,
-    benchmark_data: options.BenchmarkData = None,
-    name: Annotated[str | None, Option(help="What the coordinator calls this worker.")] = None,
-    model: options.Model = None,
-    method: options.Method = None,
+    plan: WorkerPlan,
     device: options.Device = "auto",
-    threads: Annotated[
-        int | None,
-        Option(min=1, help="CPU threads.", show_default="1, or a site's share of the cores"),
-    ] = None,
-    wait: options.Wait = WorkerPlan.patience,
-    await_extension: options.AwaitExtension = False,
-    settings: options.Reading = None,
-    min_group: options.MinGroup = SitePolicy.min_group,
-    epsilon: options.Epsilon = None,
-    delta: options.Delta = SitePolicy.delta,
-    allow_hidden_means: options.AllowHiddenMeans = False,
-    allow_new_release: options.AllowNewRelease = False,
     supervised: Annotated[bool, Option("--supervised", hidden=True)] = False,
 ) -> None:
     """Work for a coordinator: as a site with --data, or else on its benchmark."""
@@ -129,15 +113,7 @@ def client(
     show_log(logging.ERROR if supervised else logging.INFO)  # the coordinator reports for it
     if supervised:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    policy = SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
-    plan = WorkerPlan(
-        *(invite, server, data, benchmark_data, name, model, device, threads, policy, wait),
-        owns_process=True,
-        method=method,
-        await_extension=await_extension,
-        settings=options.reading_keys(settings),
-    )
-    run_worker(plan)
+    run_worker(replace(plan, device=device, owns_process=True))
 
 
 def _exit_with_supervisor() -> None:

@@ -32,7 +32,6 @@ SecretsFolder = Annotated[
     Path | None,
     Option(metavar="DIR", help="Keys and invites.", show_default="in your state directory"),
 ]
-InviteFile = Annotated[Path, Option(metavar="FILE", help="The invite from the coordinator.")]
 Server = Annotated[
     str | None, Option(metavar="HOST:PORT", help="Dial this, not the invite's address.")
 ]
@@ -40,45 +39,7 @@ Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
 Model = Annotated[
     str | None, Option(metavar="SPEC", help="The run's custom model, as FILE.py:make.")
 ]
-Method = Annotated[
-    str | None, Option(metavar="SPEC", help="The run's custom method, as FILE.py:CLASS.")
-]
-BenchmarkData = Annotated[
-    Path | None, Option(metavar="PATH", help="This machine's copy of a benchmark's data.")
-]
 SiteData = Annotated[Path | None, Option(metavar="PATH", help="This site's own records.")]
-Wait = Annotated[
-    float, Option(min=0, metavar="SECONDS", help="How long to keep dialling without progress.")
-]
-AwaitExtension = Annotated[
-    bool,
-    Option("--await-extension", help="If the run has already finished, wait until it is extended."),
-]
-
-_PRIVACY = "A site's privacy"
-MinGroup = Annotated[
-    int, Option(help="Share nothing that rests on fewer records.", rich_help_panel=_PRIVACY)
-]
-Epsilon = Annotated[
-    float | None, Option(help="This site's own budget for its means.", rich_help_panel=_PRIVACY)
-]
-Delta = Annotated[float, Option(help="The delta of that budget.", rich_help_panel=_PRIVACY)]
-AllowHiddenMeans = Annotated[
-    bool,
-    Option(
-        "--allow-hidden-means",
-        help="Consent to sending hidden-state means in every round.",
-        rich_help_panel=_PRIVACY,
-    ),
-]
-AllowNewRelease = Annotated[
-    bool,
-    Option(
-        "--allow-new-release",
-        help="Consent to sending means that differ from those sent before.",
-        rich_help_panel=_PRIVACY,
-    ),
-]
 
 
 def experiment_from(source: str, settings: list[str] | None) -> "Experiment":

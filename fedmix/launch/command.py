@@ -1,40 +1,26 @@
-"""A worker's plan as the options of `fedmix client`."""
+"""A worker's plan as the options of `fedmix client`, which are named after its fields."""
 
 import json
+from dataclasses import fields
 
 from fedmix_client.plan import WorkerPlan
 
 
 def client_options(plan: WorkerPlan) -> list[str]:
-    policy = plan.policy
-    options = {
-        "--invite": plan.invite,
-        "--server": plan.server,
-        "--data": plan.data,
-        "--benchmark-data": plan.benchmark_data,
-        "--name": plan.name,
-        "--model": plan.model,
-        "--method": plan.method,
-        "--device": plan.device,
-        "--threads": plan.threads,
-        "--wait": plan.patience,
+    values = {
+        field.name: getattr(part, field.name)
+        for part in (plan, plan.policy)
+        for field in fields(part)
+        if field.init and field.name not in ("policy", "settings", "owns_process")
     }
-    if plan.data:
-        options |= {
-            "--min-group": policy.min_group,
-            "--epsilon": policy.epsilon,
-            "--delta": policy.delta,
-        }
-    flags = {
-        "--await-extension": plan.await_extension,
-        "--allow-hidden-means": policy.allow_hidden_means,
-        "--allow-new-release": policy.allow_new_release,
-    }
-    return [
-        *(f"{option}={value}" for option, value in options.items() if value is not None),
-        *(
-            f"--set={key}={json.dumps(value, ensure_ascii=False)}"
-            for key, value in plan.settings.items()
-        ),
-        *(option for option, is_given in flags.items() if is_given),
-    ]
+    values["wait"] = values.pop("patience")
+    words = []
+    for name, value in values.items():
+        option = "--" + name.replace("_", "-")
+        if value is True:
+            words.append(option)
+        elif value is not None and value is not False:
+            words.append(f"{option}={value}")
+    for key, value in plan.settings.items():
+        words.append(f"--set={key}={json.dumps(value, ensure_ascii=False)}")
+    return words
