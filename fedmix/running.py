@@ -79,10 +79,10 @@ def run(
         if ray is not None:
             with ray_workers(ray, plan, worker, workers) as on_cluster:
                 return run_server(on_cluster, monitor, tensorboard)
-        with LocalWorkers(worker, workers, resolved.clients_per_round) as crew:
+        with LocalWorkers(worker, workers, resolved.clients_per_round) as local:
             # torch's own count obeys OMP_NUM_THREADS, by which a sweep keeps its runs apart.
-            spare = max(1, min(available_cores() - crew.count * threads, torch.get_num_threads()))
-            plan = replace(plan, device=device, threads=spare, settle=0, companion=crew.supervise)
+            spare = max(1, min(available_cores() - local.count * threads, torch.get_num_threads()))
+            plan = replace(plan, device=device, threads=spare, settle=0, companion=local.supervise)
             return run_server(plan, monitor, tensorboard)
 
 

@@ -52,6 +52,6 @@ def sweep(
         table = Table(plan, folder)
     else:
         table = run_sweep(plan, folder, jobs, workers, device, ray)
-    print({"text": table.text, "markdown": table.markdown, "csv": table.csv}[style](), end="")
+    print(getattr(table, style)(), end="")
     if not table_only:
         table.raise_failures()

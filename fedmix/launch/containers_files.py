@@ -2,22 +2,21 @@
 
 import io
 import tarfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from fedmix.launch.containers_plan import GIVEN, ContainersPlan
 from fedmix_common.errors import InputError
 from fedmix_common.storage import state_dir
 
-Files = dict[PurePosixPath, Path]  # by where each goes
+Files = dict[Path, bytes]  # by where each goes
 
 
 def given_files(plan: ContainersPlan) -> Files:
-    """The invite, and a model's file with the Python files beside it, which it may import."""
-    files = {GIVEN / "invite.json": plan.worker.invite}
-    if model := plan.model_file:
-        if not model.is_file():
-            raise InputError(f"{model} does not exist.")
-        files |= {GIVEN / file.name: file for file in model.parent.glob("*.py") if file.is_file()}
+    files = {GIVEN / "invite.json": plan.worker.invite.read_bytes()}
+    for role, file in plan.user_files.items():
+        if not file.path.is_file():
+            raise InputError(f"{file.path} does not exist.")
+        files |= {GIVEN / role / name: source for name, source in file.sources.items()}
     return files
 
 
@@ -25,7 +24,7 @@ def site_state_files() -> Files:
     """What this user's sites have released outside containers. A coordinator's keys stay here."""
     state = state_dir()
     files = [*state.glob("site-secret"), *state.glob("ledger/*")]
-    return {PurePosixPath("/state/fedmix", file.relative_to(state)): file for file in files}
+    return {Path("/state/fedmix", file.relative_to(state)): file.read_bytes() for file in files}
 
 
 def archive(files: Files, user: str) -> bytes:
@@ -42,7 +41,7 @@ def archive(files: Files, user: str) -> bytes:
                 entry.type, entry.mode = tarfile.DIRTYPE, 0o700
                 tar.addfile(entry)
             else:
-                data = files[target].read_bytes()
+                data = files[target]
                 entry.size, entry.mode = len(data), 0o600
                 tar.addfile(entry, io.BytesIO(data))
     return content.getvalue()

@@ -3,18 +3,20 @@
 import os
 import re
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from docker.types import DeviceRequest, Mount
 
 from fedmix.launch.command import client_options
+from fedmix.launch.user_files import UserFiles, pack_user_files
 from fedmix_client.plan import WorkerPlan
 from fedmix_common.errors import InputError
 
 GROUP_LABEL = "fedmix.up"
 IMAGE_USER = "10001:10001"
-GIVEN = PurePosixPath("/given")  # files that are copied in, since a remote engine cannot mount ours
+GIVEN = Path("/given")  # files that are copied in, since a remote engine cannot mount ours
 _GPU_CAPABILITIES = [["gpu", "compute", "utility"]]
 _MOST_DEFAULT_CPU_WORKERS = 10  # the default cohort; more would only idle
 
@@ -50,10 +52,9 @@ class ContainersPlan:
             return replace(self, worker=replace(self.worker, data=path))
         return replace(self, worker=replace(self.worker, benchmark_data=path))
 
-    @property
-    def model_file(self) -> Path | None:
-        file = str(self.worker.model).rpartition(":")[0]
-        return Path(file) if file.endswith(".py") else None
+    @cached_property
+    def user_files(self) -> UserFiles:
+        return pack_user_files(self.worker.model, self.worker.method)
 
 
 @dataclass(frozen=True)
@@ -131,8 +132,8 @@ def _mounted(data: Path) -> str:
 def _command(plan: ContainersPlan, device: str) -> list[str]:
     """With the paths that the worker's files have inside the container."""
     inside = plan.with_data_at(Path(_mounted(plan.data))) if plan.data else plan
-    worker = replace(inside.worker, invite=Path(GIVEN, "invite.json"), device=device)
-    if plan.model_file:
-        factory = str(worker.model).rpartition(":")[2]
-        worker = replace(worker, model=f"{GIVEN / plan.model_file.name}:{factory}")
+    specs: dict[str, Any] = {
+        role: file.spec_in(GIVEN / role) for role, file in plan.user_files.items()
+    }
+    worker = replace(inside.worker, invite=GIVEN / "invite.json", device=device, **specs)
     return ["client", *client_options(worker)]

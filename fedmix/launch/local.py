@@ -13,8 +13,6 @@ from fedmix_client.worker import work
 from fedmix_common.cores import available_cores
 from fedmix_common.devices import count_gpus, count_slots
 from fedmix_common.errors import InputError, WorkerError
-from fedmix_common.wire.address import Address
-from fedmix_server.trust.secrets import Secrets
 
 log = logging.getLogger("fedmix")
 
@@ -49,7 +47,7 @@ class LocalWorkers:
         for process in self._processes:
             process.communicate()
 
-    async def supervise(self, _secrets: Secrets, _address: Address) -> None:
+    async def supervise(self, *_coordinator: object) -> None:
         """Start the workers, and raise if none is left."""
         if callable(self._plan.model):
             await work(self._plan)

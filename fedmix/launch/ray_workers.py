@@ -17,6 +17,7 @@ from fedmix.launch.ray_cluster import (
     describe_loss,
     warn_of_unusable_gpu,
 )
+from fedmix.launch.user_files import UserFiles, pack_user_files, unpack_user_files
 from fedmix_client.plan import WorkerPlan
 from fedmix_common.errors import FedmixError, InputError, WorkerError
 from fedmix_common.storage import write_atomically
@@ -39,6 +40,7 @@ def ray_workers(
         )
     if callable(worker.model):
         raise InputError('A factory cannot be sent to Ray. Pass model="FILE.py:make".')
+    files = pack_user_files(worker.model, worker.method)
     with connected(address) as nodes:
         import ray
 
@@ -52,7 +54,7 @@ def ray_workers(
             start = ray.remote(**demand.options)(_work).remote
             invite = secrets.common_invite.read_text(encoding="utf-8")
             plan = replace(worker, device=demand.device)
-            tasks.extend(start(plan, invite) for _ in range(count))
+            tasks.extend(start(plan, invite, files) for _ in range(count))
             for ending in asyncio.as_completed([asyncio.wrap_future(t.future()) for t in tasks]):
                 try:
                     reason = await ending
@@ -78,7 +80,7 @@ def ray_workers(
                 ray.wait(tasks, num_returns=len(tasks), timeout=10)
 
 
-def _work(plan: WorkerPlan, invite: str) -> str:
+def _work(plan: WorkerPlan, invite: str, files: UserFiles) -> str:
     """Runs on a node, until its worker stops. Returns the reason."""
     import ray
 
@@ -86,11 +88,12 @@ def _work(plan: WorkerPlan, invite: str) -> str:
     if plan.benchmark_data and not plan.benchmark_data.exists():
         return f"{node}, {plan.benchmark_data} does not exist. Every node needs data.path."
     with TemporaryDirectory(prefix="fedmix-") as folder:
-        plan = replace(plan, invite=Path(folder) / "invite.json")
+        specs: dict[str, Any] = unpack_user_files(files, Path(folder))
+        plan = replace(plan, invite=Path(folder) / "invite.json", **specs)
         write_atomically(plan.invite, invite, secret=True)
         try:
-            with LocalWorkers(plan, count=1, cohort=1) as crew:
-                asyncio.run(crew.supervise(Secrets(Path(folder)), Address("", 0)))
+            with LocalWorkers(plan, count=1, cohort=1) as worker:
+                asyncio.run(worker.supervise())
         except FedmixError as error:
             return f"{node}: {error}"
     return f"{node}, the worker has left."

@@ -10,6 +10,7 @@ from typing import Any
 
 from fedmix.report.curves import PENS, History, draw_curves, history_of
 from fedmix.report.rendering import render
+from fedmix.report.seeds import Seeds
 from fedmix.wording import mean_and_spread
 from fedmix_common.experiment import Experiment
 from fedmix_server.progress.status import RunStatus
@@ -29,14 +30,15 @@ class Run:
         return self.experiment.seed
 
     @property
+    def state(self) -> str:
+        return self.status.state
+
+    @property
     def settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.experiment.resolved().items() if key != "seed"}
 
 
-@dataclass(frozen=True)
-class Group:
-    runs: list[Run]
-
+class Group(Seeds[Run]):
     @property
     def name(self) -> str:
         parents = {run.path.parent for run in self.runs}
@@ -46,10 +48,6 @@ class Group:
         return ", ".join(str(run.path) for run in self.runs)
 
     @property
-    def finished(self) -> list[Run]:
-        return [run for run in self.runs if run.status.state == "finished"]
-
-    @property
     def histories(self) -> list[History]:
         """Of the finished runs, or else of the one that got furthest."""
         runs = self.finished or [max(self.runs, key=lambda run: run.status.round)]
@@ -57,11 +55,11 @@ class Group:
 
     @property
     def figures(self) -> list[str]:
-        ends = [run.status for run in self.finished]
+        moved = self.values(lambda run: sum(run.status.tensor_bytes.values()) / 1e6 or None)
         return [
-            mean_and_spread([100 * end.accuracy for end in ends if end.accuracy is not None], 1),
-            mean_and_spread([end.seconds for end in ends], 1),
-            mean_and_spread([n / 1e6 for end in ends if (n := sum(end.tensor_bytes.values()))], 1),
+            self.percent(lambda run: run.status.accuracy),
+            mean_and_spread(self.values(lambda run: run.status.seconds), 1),
+            mean_and_spread(moved, 1),
         ]
 
 

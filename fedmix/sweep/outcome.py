@@ -9,6 +9,7 @@ from fedmix.sweep.process import FAILURE_FILE
 from fedmix.sweep.spec import Cell, Sweep
 from fedmix_common.errors import StorageError
 from fedmix_common.experiment.format_1 import with_format_1_defaults
+from fedmix_common.methods.custom import method_digest
 from fedmix_server.storage.header import as_stored
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
@@ -32,14 +33,16 @@ class Outcome:
         scores = [m.accuracy for m in self.metrics[-last_rounds:] if m.accuracy is not None]
         return fmean(scores) if scores else None
 
-    def reaching(self, target: float) -> tuple[int, float] | None:
-        """The rounds and seconds until an evaluation first reached `target`."""
-        seconds = 0.0
-        for metrics in self.metrics:
-            seconds += metrics.seconds
-            if metrics.accuracy is not None and metrics.accuracy >= target:
-                return metrics.round, seconds
-        return None
+    def personal_accuracy(self) -> float | None:
+        return self.metrics[-1].personal_accuracy
+
+    def rounds_to(self, target: float) -> int | None:
+        """Until an evaluation first reached `target`."""
+        return next((m.round for m in self.metrics if (m.accuracy or 0) >= target), None)
+
+    def seconds_to(self, target: float) -> float | None:
+        rounds = self.rounds_to(target)
+        return sum(m.seconds for m in self.metrics[:rounds]) if rounds else None
 
 
 def with_stored_defaults(sweep: Sweep, out: Path) -> Sweep:
@@ -76,4 +79,7 @@ def read_outcome(out: Path, cell: Cell) -> Outcome:
 
 
 def _holds(folder: RunFolder, cell: Cell) -> bool:
+    method = cell.experiment.method
+    if method.is_custom and folder.info().method != method_digest(method.name):
+        return False
     return folder.experiment().resolved() == cell.experiment.resolved()

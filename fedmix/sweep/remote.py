@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from fedmix.launch.ray_cluster import Demand, describe_loss
+from fedmix.launch.user_files import UserFiles, pack_user_files, unpack_user_files
 from fedmix.sweep import snapshot
 from fedmix.sweep.process import FAILURE_FILE, LOG_FILE, RunProcess
 from fedmix.sweep.spec import Cell
@@ -26,10 +27,14 @@ _ATTEMPTS = 3  # for a cell whose node is lost
 class NodeRun:
     """The actor. If it dies, so does its run."""
 
-    def __init__(self, experiment: str, saved: bytes, device: str, workers: int) -> None:
+    def __init__(
+        self, experiment: str, files: UserFiles, saved: bytes, device: str, workers: int
+    ) -> None:
         self._temporary = TemporaryDirectory(prefix="fedmix-")
         self._folder = Path(self._temporary.name) / "run"
-        snapshot.restore(saved, self._folder)
+        specs = unpack_user_files(files, self._folder.parent)
+        experiment = snapshot.relocated(experiment, specs)
+        snapshot.restore(saved, self._folder, specs)
         with (self._folder / LOG_FILE).open("a", encoding="utf-8") as file:
             print(f"Running on Ray node {ray.util.get_node_ip_address()}.", file=file)
         self._process = RunProcess(experiment, self._folder, device, workers)
@@ -63,6 +68,8 @@ class RemoteJob:
     def __init__(self, cell: Cell, folder: Path, runner: "RayRunner") -> None:
         self._cell, self._folder, self._runner = cell, folder, runner
         self._attempts = 0
+        self._files = pack_user_files(cell.experiment.model.name, cell.experiment.method.name)
+        self._specs = {role: cell.experiment.value(f"{role}.name") for role in self._files}
         (folder / FAILURE_FILE).unlink(missing_ok=True)
         self._start()
 
@@ -75,7 +82,7 @@ class RemoteJob:
             return self._give_up_or_restart(describe_loss(error))
         self._has_node = True
         if copy:
-            snapshot.restore(copy, self._folder)
+            snapshot.restore(copy, self._folder, self._specs)
         if not ended:
             self._news = self._actor.follow.remote()
         return bool(ended)
@@ -83,7 +90,7 @@ class RemoteJob:
     def close(self) -> None:
         with suppress(ray.exceptions.RayError):
             if self._has_node and (copy := ray.get(self._actor.stop.remote(), timeout=60)):
-                snapshot.restore(copy, self._folder)
+                snapshot.restore(copy, self._folder, self._specs)
         ray.kill(self._actor)
 
     def _start(self) -> None:
@@ -92,6 +99,7 @@ class RemoteJob:
         demand = self._runner.demand
         self._actor = ray.remote(**demand.options)(NodeRun).remote(
             to_toml(self._cell.experiment),
+            self._files,
             snapshot.take(self._folder),
             demand.device,
             self._runner.workers,

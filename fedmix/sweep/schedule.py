@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from fedmix.planning import plan_server
 from fedmix.sweep.outcome import Outcome, read_outcome
 from fedmix.sweep.spec import Cell, Sweep
 from fedmix_common.errors import InputError, StorageError
+from fedmix_common.methods.custom import MethodFile
 
 log = logging.getLogger("fedmix")
 
@@ -31,17 +33,21 @@ def pending_cells(sweep: Sweep, out: Path) -> list[Cell]:
 
 
 def try_inputs(cells: list[Cell], out: Path, *, elsewhere: bool = False) -> None:
-    """Load each split and build each model once, so that a mistake shows before any run starts."""
-    tried = set()
+    """Try each split, model and method once, so that a mistake shows before any run starts."""
+    tried, method_file = set(), cache(MethodFile)
     for cell in cells:
         experiment = cell.experiment
-        path, layer = experiment.data.path, experiment.method.layer
-        inputs = repr((experiment.data, experiment.partition, experiment.model, layer))
-        if inputs in tried or (elsewhere and path and not Path(path).exists()):
+        path, method = experiment.data.path, experiment.method
+        if elsewhere and path and not Path(path).exists():
             continue  # a cluster's nodes may have data that this machine lacks
-        tried.add(inputs)
+        split = (experiment.data, experiment.partition, experiment.personal)
+        inputs = repr((split, experiment.model, method.layer))
         try:
-            plan_server(experiment, out / cell.name, secrets=Path())
+            if method.is_custom:
+                method_file(method.name).make(method.options)
+            if inputs not in tried:
+                tried.add(inputs)
+                plan_server(experiment, out / cell.name, secrets=Path())
         except InputError as error:
             raise InputError(f"Cell {cell.name}: {error}") from None
         except StorageError:

@@ -2,10 +2,15 @@
 
 import io
 import shutil
+import tomllib
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
+import tomli_w
+
 from fedmix_common.errors import StorageError
+from fedmix_server.storage.header import EXPERIMENT_FILE
 
 
 def take(folder: Path) -> bytes:
@@ -29,7 +34,15 @@ def has_checkpoint(snapshot: bytes) -> bool:
         return any(name.startswith("checkpoints/") for name in files.namelist())
 
 
-def restore(snapshot: bytes, folder: Path) -> None:
+def relocated(experiment: str, specs: Mapping[str, str]) -> str:
+    """An experiment's TOML, with the `FILE.py:NAME` that its model and method have here."""
+    tables = tomllib.loads(experiment)
+    for role, spec in specs.items():
+        tables[role]["name"] = spec
+    return tomli_w.dumps(tables)
+
+
+def restore(snapshot: bytes, folder: Path, specs: Mapping[str, str] | None = None) -> None:
     """Replace `folder` whole, since a mixture of two snapshots might not resume."""
     new, old = (folder.with_name(f".{folder.name}.{age}") for age in ("new", "old"))
     try:
@@ -38,6 +51,8 @@ def restore(snapshot: bytes, folder: Path) -> None:
         new.mkdir(parents=True)
         with zipfile.ZipFile(io.BytesIO(snapshot)) as files:
             files.extractall(new)
+        if specs and (stored := new / EXPERIMENT_FILE).exists():
+            stored.write_text(relocated(stored.read_text("utf-8"), specs), "utf-8")
         try:
             if folder.exists():
                 folder.rename(old)

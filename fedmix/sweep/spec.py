@@ -14,8 +14,8 @@ from pydantic import Field, ValidationError, field_validator
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment, load_experiment, preset_names
 from fedmix_common.experiment.loading import anchor_paths, flatten, read_toml
-from fedmix_common.experiment.schema import KEYS
-from fedmix_common.experiment.section import Only, Section
+from fedmix_common.experiment.schema import conditions_on
+from fedmix_common.experiment.section import Section
 
 MAX_CELLS = 10_000
 _PLAIN_NAME = r"\w[\w.,=+-]{0,99}"  # safe as a folder's name
@@ -82,8 +82,9 @@ def load_sweep(path: Path, overrides: Mapping[str, Any] | None = None) -> Sweep:
         _refuse_axes(keys, "seed", "method.name")
 
     rows: dict[str, Row] = {}
-    for setting, (label, entry) in itertools.product(settings, file.methods.items()):
-        own_keys = {"method.name": label} | anchor_paths(flatten(entry), folder)
+    for setting, (title, entry) in itertools.product(settings, file.methods.items()):
+        label = _label(title)
+        own_keys = anchor_paths({"method.name": title} | flatten(entry), folder)
         _refuse_axes(own_keys, "seed")
         method = own_keys["method.name"]
         varied = {
@@ -123,14 +124,25 @@ def _validated(path: Path, content: Keys) -> SweepFile:
         raise InputError(f"{path} is not a valid sweep:\n" + "\n".join(lines)) from None
     if len(set(file.seeds)) < len(file.seeds):
         raise InputError(f"{path} lists a seed twice.")
-    if len({label.casefold() for label in file.methods}) < len(file.methods):
-        raise InputError(f"{path} has methods whose names differ only in case.")
-    for label in file.methods:
+    labels = [_label(title) for title in file.methods]
+    if len({label.casefold() for label in labels}) < len(labels):
+        raise InputError(
+            f"{path} has methods whose names are the same or differ only in case. Name their rows "
+            'under [methods], as in first = { method.name = "mine.py:Mine" }.'
+        )
+    for label in labels:
+        if label.endswith(".py"):
+            raise InputError(f"{path} must name the class in {label}, as in {label}:Mine.")
         if not re.fullmatch(_PLAIN_NAME, label):
             raise InputError(
                 f"The method {label!r} names a folder, so use letters, digits and - . + only."
             )
     return file
+
+
+def _label(method: str) -> str:
+    """A user's `FILE.py:CLASS` goes by its class."""
+    return method.rpartition(".py:")[2]
 
 
 def _settings(file: SweepFile) -> list[Keys]:
@@ -162,12 +174,7 @@ def _for_method(keys: Keys, method: object) -> Keys:
     """Without the keys that have no meaning for `method`, such as a mean's size for FedAvg."""
 
     def applies(key: str) -> bool:
-        marks = KEYS[key].metadata if key in KEYS else []  # an unknown key is reported later
-        return all(
-            method in mark.values
-            for mark in marks
-            if isinstance(mark, Only) and mark.key == "method.name"
-        )
+        return all(mark.allows(method) for mark in conditions_on(key) if mark.key == "method.name")
 
     return {key: value for key, value in keys.items() if applies(key)}
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmix.inference import as_cell
+from fedmix.report.seeds import Seeds
 from fedmix.sweep.outcome import Outcome, read_outcome
 from fedmix.sweep.spec import Row, Sweep
 from fedmix.wording import mean_and_spread, mean_of, spread_of
@@ -16,19 +17,13 @@ from fedmix_common.errors import WorkerError
 
 
 @dataclass(frozen=True)
-class Summary:
-    """A row's figures. They rest on its finished runs alone."""
-
+class Summary(Seeds[Outcome]):
     row: Row
-    outcomes: list[Outcome]
-    accuracies: list[float]
-    rounds: list[int]  # to the target, of the runs that reached it
-    seconds: list[float]
 
     @property
     def notes(self) -> str:
         seeds = defaultdict(list)
-        for cell, outcome in zip(self.row.cells, self.outcomes, strict=True):
+        for cell, outcome in zip(self.row.cells, self.runs, strict=True):
             if outcome.state != "finished":
                 done = f" after round {len(outcome.metrics)}" if outcome.metrics else ""
                 seeds[outcome.state].append(f"seed {cell.experiment.seed}{done}")
@@ -39,7 +34,10 @@ class Table:
     def __init__(self, sweep: Sweep, out: Path) -> None:
         self._sweep = sweep
         self._keys = list(dict.fromkeys(key for row in sweep.rows for key in row.setting))
-        self.summaries = [self._summarise(row, out) for row in sweep.rows]
+        self.summaries = [
+            Summary([read_outcome(out, cell) for cell in row.cells], row) for row in sweep.rows
+        ]
+        self._has_personal = any(each.values(Outcome.personal_accuracy) for each in self.summaries)
 
     def text(self) -> str:
         return "".join("  ".join(line).rstrip() + "\n" for line in _aligned(self._lines()))
@@ -55,12 +53,18 @@ class Table:
         figures = ["accuracy", "accuracy_sd", "seeds", "finished"]
         if self._sweep.target:
             figures += ["reached_target", "rounds_to_target", "seconds_to_target"]
+        if self._has_personal:
+            figures += ["personal_accuracy", "personal_accuracy_sd"]
         writer.writerow(["method", *self._keys, *figures, "notes"])
         for summary in self.summaries:
-            scores = summary.accuracies
-            values = [mean_of(scores), spread_of(scores), len(summary.outcomes), len(scores)]
+            scores = summary.values(self._accuracy)
+            values = [mean_of(scores), spread_of(scores), len(summary.runs), len(summary.finished)]
             if self._sweep.target:
-                values += [len(summary.rounds), mean_of(summary.rounds), mean_of(summary.seconds)]
+                rounds, seconds = _costs(summary, self._sweep.target)
+                values += [len(rounds), mean_of(rounds), mean_of(seconds)]
+            if self._has_personal:
+                personal = summary.values(Outcome.personal_accuracy)
+                values += [mean_of(personal), spread_of(personal)]
             numbers = ["" if value is None else round(value, 6) for value in values]
             labels = map(as_cell, self._labels(summary.row))
             writer.writerow([*labels, *numbers, summary.notes])
@@ -71,7 +75,7 @@ class Table:
         failures = [
             f"{cell.name}: {outcome.error}"
             for summary in self.summaries
-            for cell, outcome in zip(summary.row.cells, summary.outcomes, strict=True)
+            for cell, outcome in zip(summary.row.cells, summary.runs, strict=True)
             if outcome.state == "failed"
         ]
         if failures:
@@ -80,19 +84,8 @@ class Table:
                 f"The first was {failures[0]}"
             )
 
-    def _summarise(self, row: Row, out: Path) -> Summary:
-        outcomes = [read_outcome(out, cell) for cell in row.cells]
-        finished = [outcome for outcome in outcomes if outcome.state == "finished"]
-        scores = [outcome.accuracy(self._sweep.last_rounds) for outcome in finished]
-        target = self._sweep.target
-        reached = [cost for run in finished if target and (cost := run.reaching(target))]
-        return Summary(
-            row,
-            outcomes,
-            [score for score in scores if score is not None],
-            [rounds for rounds, _ in reached],
-            [seconds for _, seconds in reached],
-        )
+    def _accuracy(self, run: Outcome) -> float | None:
+        return run.accuracy(self._sweep.last_rounds)
 
     def _labels(self, row: Row) -> list[str]:
         values = (row.setting.get(key, "") for key in self._keys)
@@ -101,20 +94,29 @@ class Table:
     def _lines(self) -> list[list[str]]:
         last, target = self._sweep.last_rounds, self._sweep.target
         accuracy = "Accuracy (%)" if last == 1 else f"Accuracy (%), last {last} rounds"
-        lines = [["Method", *self._keys, accuracy, "Seeds"]]
+        personal = ["Personal accuracy (%)"] if self._has_personal else []
+        lines = [["Method", *self._keys, accuracy, *personal, "Seeds"]]
         if target:
             lines[0] += [f"{unit} to {100 * target:g}%" for unit in ("Rounds", "Seconds")]
         for summary in self.summaries:
-            finished, seeds = len(summary.accuracies), len(summary.outcomes)
-            line = self._labels(summary.row)
-            line.append(mean_and_spread([100 * score for score in summary.accuracies], 1))
-            line.append(str(seeds) if finished == seeds else f"{finished} of {seeds}")
+            line = [*self._labels(summary.row), summary.percent(self._accuracy)]
+            if personal:
+                line.append(summary.percent(Outcome.personal_accuracy))
+            line.append(summary.count)
             if target:
-                line += [_cost(summary.rounds, finished, 0), _cost(summary.seconds, finished, 1)]
+                rounds, seconds = _costs(summary, target)
+                finished = len(summary.finished)
+                line += [_cost(rounds, finished, 0), _cost(seconds, finished, 1)]
             lines.append(line)
         if any(notes := [summary.notes for summary in self.summaries]):
             lines = [[*line, note] for line, note in zip(lines, ["Notes", *notes], strict=True)]
         return lines
+
+
+def _costs(summary: Summary, target: float) -> tuple[list[float], list[float]]:
+    """The rounds and seconds of the runs that reached the target."""
+    rounds = summary.values(lambda run: run.rounds_to(target))
+    return rounds, summary.values(lambda run: run.seconds_to(target))
 
 
 def _cost(values: Sequence[float], finished: int, digits: int) -> str:

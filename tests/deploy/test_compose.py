@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support.deployment import ROOT, read_metrics, run, workers_in, write_digit_tables
+from support.deployment import METHOD, ROOT, read_metrics, run, workers_in, write_digit_tables
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(1200)]
 
@@ -94,6 +94,24 @@ def test_own_experiment_data_and_model_and_no_key_for_workers(compose, tmp_path)
 
     assert files_with_keys("server") == ["/secrets/private/keys.json"]
     assert files_with_keys("client") == []
+
+
+def test_own_method_trains_on_every_replica(compose, tmp_path):
+    (files := tmp_path / "files").mkdir()
+    (files / "mine.py").write_text(METHOD)
+    method = "files/mine.py:Mine"
+
+    compose(
+        *("up", "--scale", "client=2"),
+        FEDMIX_ARGS=f"--set method.name={method} --set method.options.tau=7 --set rounds=3",
+        FEDMIX_CLIENT_ARGS=f"--method {method}",
+        FEDMIX_FILES=str(files),
+    )
+
+    assert compose.exit_codes() == [0] * 3
+    compose("cp", "server:/work/runs/.", tmp_path / "results")
+    losses = [metrics["loss"] for metrics in read_metrics(tmp_path / "results/demo")]
+    assert losses == pytest.approx([7] * 3)
 
 
 def test_a_bad_experiment_ends_up_with_its_message(compose):

@@ -4,12 +4,16 @@ import io
 import os
 import subprocess
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
 from docker.errors import APIError
+from typer.testing import CliRunner
 
+from fedmix.cli import app
+from fedmix.launch.command import client_options
 from fedmix.launch.containers import open_engine, up
 from fedmix.launch.containers_files import archive, given_files, site_state_files
 from fedmix.launch.containers_plan import ContainersPlan, Host, container_specs
@@ -73,15 +77,16 @@ def test_impossible_plans_are_refused(options, message):
         container_specs(plan(**options), THREE_GPUS)
 
 
-def test_a_sites_rules_reach_its_worker():
+def test_a_sites_rules_reach_its_worker(tmp_path):
+    (tmp_path / "net.py").touch()
     policy = SitePolicy(25, 2.0, 1e-6, allow_hidden_means=True)
-    site = plan(data=DATA, policy=policy, name="St. Élie", model="models/net.py:make")
+    site = plan(data=DATA, policy=policy, name="St. Élie", model=f"{tmp_path}/net.py:make")
 
     (spec,) = container_specs(site, Host(2))
 
     assert set(spec["command"]) >= {
         *("--min-group=25", "--epsilon=2.0", "--delta=1e-06", "--allow-hidden-means"),
-        *("--data=/host/srv/scans", "--name=St. Élie", "--model=/given/net.py:make"),
+        *("--data=/host/srv/scans", "--name=St. Élie", "--model=/given/model/net.py:make"),
     }
     assert "--allow-new-release" not in spec["command"]
     assert spec["name"] == "fedmix-St.__lie-1"
@@ -112,11 +117,48 @@ def test_copied_files_are_private_and_hold_no_coordinator_key(tmp_path):
 
     with tarfile.open(fileobj=io.BytesIO(content)) as tar:
         assert {entry.name for entry in tar if entry.isfile()} == {
-            *("given/invite.json", "given/net.py", "given/layers.py"),
+            *("given/invite.json", "given/model/net.py", "given/model/layers.py"),
             *("state/fedmix/site-secret", "state/fedmix/ledger/a.safetensors"),
         }
         assert {(entry.uid, entry.gid, entry.mode & 0o077) for entry in tar} == {(12, 34, 0)}
         assert tar.extractfile("given/invite.json").read() == b"north.json"
+
+
+def test_a_model_and_a_method_with_files_of_the_same_name_both_arrive(tmp_path, invite):
+    for folder in ("a", "b"):
+        write_atomically(tmp_path / folder / "mine.py", folder)
+    specs = {"model": f"{tmp_path}/a/mine.py:make", "method": f"{tmp_path}/b/mine.py:Mine"}
+    both = plan(invite=invite, **specs)
+
+    files, command = given_files(both), container_specs(both, Host(1))[0]["command"]
+
+    assert "--method=/given/method/mine.py:Mine" in command
+    assert [files[Path("/given", role, "mine.py")] for role in specs] == [b"a", b"b"]
+    with pytest.raises(InputError, match=r"absent\.py does not exist"):
+        given_files(plan(invite=invite, method="absent.py:Mine"))
+
+
+@pytest.mark.parametrize("command", ["client", "up"])
+def test_a_plan_comes_back_whole_from_its_options(monkeypatch, command):
+    sent = WorkerPlan(
+        *(Path("i.json"), "hub:1", DATA, None, "north", "n.py:make", "auto", 2),
+        policy=SitePolicy(25, 2.0, 1e-6, allow_hidden_means=True, allow_new_release=True),
+        patience=0,
+        await_extension=True,
+        settings={"data.encoding": "cp1252"},
+        method="m.py:Mine",
+    )
+    words = [word for word in client_options(sent) if word != "--device=auto"]
+    got = []
+    monkeypatch.setattr("fedmix.joining.run_worker", got.append)
+    monkeypatch.setattr("fedmix.cli.federation_commands.outlive_terminal", MagicMock())
+    monkeypatch.setattr("fedmix.launch.containers.open_engine", MagicMock())
+    monkeypatch.setattr("fedmix.launch.containers.up", lambda _, p: got.append(p.worker) or [])
+    follow = ["--follow"] if command == "up" else []
+
+    CliRunner().invoke(app, [command, *words, *follow], catch_exceptions=False)
+
+    assert [replace(each, owns_process=False) for each in got] == [sent]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.deployment import ROOT, read_metrics, started, wait_until
+from support.deployment import METHOD, ROOT, read_metrics, started, wait_until
 from support.kubernetes import HOST, PORT, api_server
 
 pytestmark = pytest.mark.cluster
@@ -106,11 +106,13 @@ def command_in(root, cluster, job):
 
 
 def test_the_pods_commands_pass_the_invite_and_finish_a_run(cluster, tmp_path):
-    (tmp_path / "short.toml").write_text("rounds = 9")
+    (tmp_path / "short.toml").write_text('rounds = 9\nmethod.name = "mine.py:Mine"')
+    (tmp_path / "mine.py").write_text(METHOD)
     install(
         *(cluster, "real", "--set=workers.gpu=false", "--set=experiment=short.toml"),
         *(f"--set-file=files.short\\.toml={tmp_path}/short.toml", "--set=settings={rounds=3}"),
-        "--set=workers.args={--server=127.0.0.1}",  # there is no cluster DNS
+        f"--set-file=files.mine\\.py={tmp_path}/mine.py",
+        "--set=workers.args={--server=127.0.0.1,--method=mine.py:Mine}",  # there is no cluster DNS
     )
     account = Path(f"{tmp_path}/coordinator{ACCOUNT}")
     account.mkdir(parents=True)
@@ -136,7 +138,8 @@ def test_the_pods_commands_pass_the_invite_and_finish_a_run(cluster, tmp_path):
         with started(*command, cwd=folder, env=variables) as worker:
             assert (worker.wait(300), coordinator.wait(60)) == (0, 0)
 
-    assert len(read_metrics(tmp_path / "coordinator/work/runs/run")) == 3
+    metrics = read_metrics(tmp_path / "coordinator/work/runs/run")
+    assert [line["loss"] for line in metrics] == pytest.approx([0.5] * 3)
     assert shared() == {"invite.json": invite, "finished": b""}
     assert json.loads(invite)["address"] == "real-coordinator:8470"
     assert b"PRIVATE KEY" not in invite

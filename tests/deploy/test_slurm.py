@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from support.deployment import ROOT, inside, network_namespace, read_metrics, run, workers_in
+from support.deployment import (
+    METHOD,
+    ROOT,
+    inside,
+    network_namespace,
+    read_metrics,
+    run,
+    workers_in,
+)
 
 pytestmark = pytest.mark.cluster
 
@@ -46,6 +54,15 @@ def test_a_job_trains_on_every_task_and_ends(sbatch, tmp_path, address):
 
     assert done.returncode == 0, done.stderr
     assert len(workers_in(read_metrics(tmp_path / "runs/demo"))) == 2
+
+
+def test_a_job_trains_with_a_users_method(sbatch, tmp_path):
+    (tmp_path / "mine.py").write_text(METHOD)
+    words = ["--set=rounds=1", "--set=method.name=mine.py:Mine"]
+    done = sbatch(*words, FEDMIX_CLIENT_ARGS="--method mine.py:Mine")
+
+    assert done.returncode == 0, done.stderr
+    assert read_metrics(tmp_path / "runs/demo")[0]["loss"] == pytest.approx(0.5)
 
 
 def test_a_job_fails_rather_than_waits(sbatch):

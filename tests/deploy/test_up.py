@@ -5,7 +5,15 @@ from contextlib import ExitStack
 import pytest
 
 from fedmix_client.site.secret import site_secret
-from support.deployment import FEDMIX, read_metrics, run, wait_until, workers_in, write_digit_tables
+from support.deployment import (
+    FEDMIX,
+    METHOD,
+    read_metrics,
+    run,
+    wait_until,
+    workers_in,
+    write_digit_tables,
+)
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(1200)]
 
@@ -136,6 +144,16 @@ def test_a_site_reads_private_files_and_keeps_its_ledger(
     entry, kept_secret = looker.logs().split()
     assert entry.endswith(b".safetensors")
     assert kept_secret.decode() == native_secret.hex()
+
+
+def test_up_gives_its_workers_a_users_method(serve, new_name, tmp_path):
+    (tmp_path / "mine.py").write_text(METHOD)
+    coordinator = serve("--set=rounds=1", "--set=method.name=/tmp/mine.py:Mine")
+    options = [*coordinator.joining_options(), "--name", new_name(), "--workers=1", "--follow"]
+
+    run(*FEDMIX, "up", *options, "--method", f"{tmp_path}/mine.py:Mine")
+
+    assert coordinator.metrics()[0]["loss"] == pytest.approx(0.5)
 
 
 def test_a_refused_worker_fails_up_with_its_exit_code(engine, serve, new_name):

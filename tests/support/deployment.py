@@ -15,6 +15,19 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FEDMIX = [sys.executable, "-m", "fedmix"]
 SITE_CLASSES = {"north": (0, 1, 2, 3, 4), "east": (3, 4, 5, 6, 7), "south": (6, 7, 8, 9, 0)}
+# A user's method whose loss is its option, so that the metrics show whether it was used.
+METHOD = """
+import fedmix
+from torch.nn.functional import cross_entropy
+
+class Mine(fedmix.Method):
+    def __init__(self, tau=0.5):
+        self.tau = tau
+
+    def loss(self, model, x, y, client):
+        loss = cross_entropy(model(x), y)
+        return loss - loss.detach() + self.tau
+"""
 
 
 def need(is_met, what):

@@ -17,6 +17,7 @@ import torch
 import fedmix
 from fedmix_server.storage.run_folder import RunFolder
 from support import ray_nodes
+from support.deployment import METHOD
 
 pytestmark = pytest.mark.cluster
 
@@ -170,6 +171,29 @@ def worker_invites(cluster):
 def test_a_run_finishes_on_the_cluster(cluster, tmp_path):
     cluster.fedmix("run", "--set=rounds=2", "--workers=1", "--out=short", "--ray=auto")
     assert_equals_a_local_run(cluster.local / "short", tmp_path)
+
+
+def test_a_users_method_and_model_reach_nodes_that_lack_their_files(cluster, tmp_path):
+    files = {
+        "mine.py": METHOD,
+        "layers.py": "from torch.nn import Flatten, Linear, Sequential",
+        "net.py": "from layers import *\n"
+        "def make(input_shape, num_classes):\n"
+        "    return Sequential(Flatten(), Linear(64, num_classes))",
+        "users.toml": 'methods = ["mine.py:Mine"]\nset.model.name = "net.py:make"',
+    }
+    for name, text in files.items():
+        (cluster.local / name).write_text(text)
+    for rounds in (1, 2):
+        cluster.fedmix("sweep", "users.toml", f"--set=rounds={rounds}", "--ray", cluster.address)
+    cell = cluster.local / "runs/users/Mine/seed-0"
+    assert (cell / "run.log").read_text().count("Round 1/") == 1
+    assert [m.loss for m in RunFolder(cell).metrics] == pytest.approx([0.5, 0.5])
+    assert_equals_a_local_run(cell, tmp_path)
+
+    cluster.fedmix("run", cell / "experiment.toml", "--workers=1", "--out=users", "--ray=auto")
+    name = "model.safetensors"
+    assert (cluster.local / "users" / name).read_bytes() == (cell / name).read_bytes()
 
 
 def test_a_sweep_outlives_a_node_and_stops_on_ctrl_c(cluster):

@@ -35,6 +35,43 @@ def test_cells_are_methods_by_settings_by_seeds_and_a_baseline_runs_once(load):
     )
 
 
+def test_a_users_method_goes_by_its_class_and_alone_takes_options(load, tmp_path):
+    sweep = load("""
+        methods = ["fedmix", "own/mine.py:Mine"]
+        set.method.lam = 0.2
+        grid.method.options.tau = [1, 2]
+    """)
+    names = ["fedmix", "Mine/method.options.tau=1", "Mine/method.options.tau=2"]
+    assert [cell.name for cell in sweep.cells] == [f"{name}/seed-0" for name in names]
+    ours, _, mine = (cell.experiment for cell in sweep.cells)
+    assert (ours.method.lam, ours.method.options) == (0.2, {})
+    assert (mine.method.name, mine.method.options) == (f"{tmp_path}/own/mine.py:Mine", {"tau": 2})
+    assert "method.lam" not in mine.resolved()
+
+
+def test_a_table_of_methods_takes_users_own(load, tmp_path):
+    sweep = load("""
+        set.method.options = { tau = 1, rho = 2 }
+        [methods]
+        "mine.py:Mine" = {}
+        sharp = { method.name = "mine.py:Mine", method.options.tau = 3 }
+    """)
+    assert {cell.experiment.method.name for cell in sweep.cells} == {f"{tmp_path}/mine.py:Mine"}
+    assert {row.method: row.cells[0].experiment.method.options for row in sweep.rows} == {
+        "Mine": {"tau": 1, "rho": 2},
+        "sharp": {"tau": 3, "rho": 2},
+    }
+
+
+@pytest.mark.parametrize(
+    ("methods", "remedy"),
+    [('["a.py:Mine", "b.py:Mine"]', "Name their rows"), ('["mine.py"]', "must name the class")],
+)
+def test_a_users_method_needs_a_class_name_of_its_own(load, methods, remedy):
+    with pytest.raises(InputError, match=remedy):
+        load(f"methods = {methods}")
+
+
 def test_each_setting_meets_the_whole_grid(load):
     sweep = load("""
         methods = ["fedavg"]

@@ -1,3 +1,4 @@
+import csv
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 from fedmix.cli import app
 from fedmix.launch.ray_cluster import Demand, demand_for
+from fedmix.launch.user_files import pack_user_files
 from fedmix.sweep import local
 from fedmix.sweep.outcome import read_outcome
 from fedmix.sweep.process import RunProcess
@@ -18,6 +20,7 @@ from fedmix.sweep.spec import load_sweep
 from fedmix.sweep.sweeping import run_sweep
 from fedmix_common.errors import InputError
 from fedmix_server.storage.run_folder import RunFolder
+from support.deployment import METHOD
 
 SMALL = "\n[set]\nrounds = 2\nclients_per_round = 2\n"
 
@@ -73,6 +76,32 @@ def test_ctrl_c_leaves_no_process_and_the_sweep_resumes_past_a_divergence(write,
     assert CliRunner().invoke(app, [*words, "--table-only"]).stdout == result.stdout
 
 
+def test_a_users_method_runs_beside_the_bounds(write, tmp_path):
+    (tmp_path / "mine.py").write_text(METHOD)
+    path = write('methods = ["alone", "pooled", "mine.py:Mine"]\ngrid.method.options.tau = [7]')
+    sweep = load_sweep(path, {"train.steps": 2})
+    table = run_sweep(sweep, tmp_path / "out")
+    table.raise_failures()
+    last = [list(RunFolder(tmp_path / "out" / cell.name).metrics)[-1] for cell in sweep.cells]
+    rows = list(csv.DictReader(table.csv().splitlines()))
+    assert [row["method"] for row in rows] == ["alone", "pooled", "Mine"]
+    assert [float(row["accuracy"]) for row in rows] == [round(m.accuracy, 6) for m in last]
+    assert last[2].loss == pytest.approx(7)
+
+
+def test_an_option_that_a_method_lacks_stops_the_sweep_before_any_run(write, tmp_path):
+    (tmp_path / "mine.py").write_text(METHOD)
+    sweep = load_sweep(write('methods = ["fedavg", "mine.py:Mine"]\ngrid.method.options.t = [1]'))
+    with pytest.raises(InputError, match=r"Cell Mine/.*mine\.py, line 6.*do not fit"):
+        run_sweep(sweep, tmp_path / "out")
+    assert not (tmp_path / "out/fedavg").exists()
+
+
+def test_run_says_how_to_name_a_method():
+    result = CliRunner().invoke(app, ["run", "--method", "x.py:X"])
+    assert "Did you mean --set method.name=x.py:X?" in str(result.exception)
+
+
 def test_a_run_that_cannot_start_is_a_failed_cell_with_its_reason(write, tmp_path):
     cell = load_sweep(write('methods = ["fedavg"]')).cells[0]
     run = RunProcess("roundz = 1", tmp_path / cell.name, "cpu", 1)
@@ -117,6 +146,17 @@ def test_each_gpu_has_one_run_at_a_time(write, tmp_path, monkeypatch):
     cells = load_sweep(write('methods = ["fedavg"]\nseeds = [0, 1, 2, 3, 4]')).cells
     run_cells(cells, tmp_path, local.LocalRunner(["5", "7"], workers=1))
     assert (used, busy) == (["5", "7", "7", "7", "5"], set())
+
+
+def test_a_node_keeps_its_own_copy_of_a_file_unless_that_is_stale(tmp_path):
+    for name in ("net.py", "layers.py", "notes.py"):
+        (tmp_path / name).write_text("ours")
+    (file,) = pack_user_files(f"{tmp_path}/net.py:make", "fedavg").values()
+    (tmp_path / "notes.py").unlink()
+    assert file.unpack(tmp_path / "copy") == f"{tmp_path}/net.py:make"
+    (tmp_path / "layers.py").write_text("stale")
+    assert file.unpack(tmp_path / "copy") == f"{tmp_path}/copy/net.py:make"
+    assert (tmp_path / "copy/layers.py").read_text() == "ours"
 
 
 def test_ray_is_asked_for_gpus_where_it_has_any():

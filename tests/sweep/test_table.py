@@ -26,7 +26,7 @@ def path(tmp_path):
     return tmp_path / "sweep.toml"
 
 
-def record(out, cell, accuracies, state="finished"):
+def record(out, cell, accuracies, state="finished", personal=None):
     folder = RunFolder(out / cell.name)
     with folder.opened(cell.experiment, ""):
         for number, accuracy in enumerate(accuracies, 1):
@@ -34,6 +34,7 @@ def record(out, cell, accuracies, state="finished"):
                 RoundMetrics(
                     round=number,
                     accuracy=accuracy,
+                    personal_accuracy=personal,
                     loss=1,
                     seconds=2,
                     clients=1,
@@ -76,6 +77,18 @@ def test_figures_rest_on_finished_runs_and_the_others_are_marked(part_finished, 
     ]
 
 
+def test_personal_accuracy_has_a_column_if_any_run_has_it(path, tmp_path):
+    sweep = load_sweep(path)
+    for cell, personal in zip(sweep.rows[0].cells, [0.7, 0.8, 0.9], strict=True):
+        record(tmp_path, cell, [0.1] * 3, personal=personal)
+    table = Table(sweep, tmp_path)
+    column = [line.split("|")[3].strip() for line in table.markdown().splitlines()]
+    assert [column[0], *column[2:]] == ["Personal accuracy (%)", "80.0 ± 10.0", "-"]
+    rows = csv.DictReader(io.StringIO(table.csv()))
+    figures = [(row["personal_accuracy"], row["personal_accuracy_sd"]) for row in rows]
+    assert figures == [("0.8", "0.1"), ("", "")]
+
+
 def test_only_unsettled_cells_run_again(part_finished, path, tmp_path):
     names = [cell.name for cell in pending_cells(part_finished, tmp_path)]
     assert names == ["fedmix/seed-1", "fedmix/seed-2"]
@@ -92,6 +105,19 @@ def test_a_divergence_before_the_first_round_holds_only_for_its_own_experiment(p
     record(tmp_path, sweep.cells[0], [], "diverged")
     assert len(pending_cells(sweep, tmp_path)) == 5
     assert len(pending_cells(load_sweep(path, {"train.lr": 0.001}), tmp_path)) == 6
+
+
+def test_an_edited_method_is_refused_unless_it_has_no_results(path, tmp_path):
+    (tmp_path / "mine.py").write_text("first")
+    sweep = load_sweep(path, {"methods": ["mine.py:Mine"], "seeds": [0]})
+    record(tmp_path, sweep.cells[0], [], "diverged")
+    assert not pending_cells(sweep, tmp_path)
+    (tmp_path / "mine.py").write_text("second")
+    assert pending_cells(sweep, tmp_path) == sweep.cells
+    record(tmp_path, sweep.cells[0], [0.1, 0.2, 0.3])
+    (tmp_path / "mine.py").write_text("third")
+    with pytest.raises(ConflictError, match=r"mine\.py:Mine has changed"):
+        pending_cells(sweep, tmp_path)
 
 
 def test_a_damaged_folder_fails_its_own_cell(part_finished, tmp_path):

@@ -8,7 +8,7 @@ experiment: demo
 settings: []
 # The run folder's name on the volume. Upgrading with the same name resumes the run.
 run: run
-# Small text files by name, such as an experiment or a model. Every pod has them in its folder.
+# Small text files by name, such as an experiment, a model or a method, for every pod's folder.
 files: {}
 # A claim that holds the data, which every pod mounts read-only.
 dataClaim: ""
@@ -29,7 +29,7 @@ workers:
   count: 2
   # Whether each worker is given one GPU.
   gpu: true
-  # More options for `fedmix client`, such as --model=net.py:make.
+  # More options for `fedmix client`, such as --model=net.py:make or --method=mine.py:Mine.
   args: []
   # Seconds to wait for the coordinator.
   wait: 1800
