@@ -29,7 +29,7 @@ _TILE_SIDE = 96
 
 
 def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
-    """Lines to print. The means that the clients would share are written to `out`."""
+    """Lines to print. The partition and the means that the clients would share go to `out`."""
     path = experiment.data.path
     benchmark = load_benchmark(experiment, Path(path) if path else None)
     schema, clients = benchmark.schema, benchmark.clients
@@ -43,16 +43,22 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
         yield f"Label: {schema.label!r}"
     yield f"Classes: {listed(schema.classes, _ROWS_SHOWN)}"
     yield f"Records: {sum(sizes)} for training and {len(benchmark.test)} for testing"
+    if held_out := sum(map(len, benchmark.held_out.values())):
+        yield f"Held out by the clients, to score their own models: {held_out}"
     yield f"Clients: {len(sizes)}, with {sizes[0]} to {sizes[-1]} records each"
     rows = []
-    for name, share in clients.items():
-        counts = share.records.y[share.rows].bincount(minlength=len(schema.classes))
-        rows.append(f"  {name}: {len(share)} records: {_mix(counts / len(share), schema.classes)}")
+    for name, subset in clients.items():
+        counts = subset.records.y[subset.rows].bincount(minlength=len(schema.classes))
+        rows.append(
+            f"  {name}: {len(subset)} records: {_mix(counts / len(subset), schema.classes)}"
+        )
     yield from _first(rows)
+    write_atomically(out / "partition.json", benchmark.partition_json())
+    yield f"Wrote {out / 'partition.json'}"
     if not experiment.shares_means or experiment.method.layer:
         yield _no_means(experiment)
         return
-    parts = [release_means(experiment, schema, name, 0, share) for name, share in clients.items()]
+    parts = [release_means(experiment, schema, name, 0, subset) for name, subset in clients.items()]
     x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
     if schema.kind != "text":
         x = in_stored_units(x, schema)

@@ -32,7 +32,7 @@ def test_a_preset_survives_toml_and_the_wire(preset, tmp_path):
         (["rounds=true"], "valid integer"),
         (["train.lr=nan"], "finite"),
         (["method.lam=1.5"], "method.lam = 1.5"),
-        (["method.name=fedmax"], "'fedmix'"),
+        (["method.name=fedmax"], "Use fedmix, fedavg"),
         (["model.name=resnet"], "torchvision:NAME"),
         (["clients_per_round=21"], "more than partition.clients"),
         (["partition.alpha=0.1"], "only when partition.kind is dirichlet"),

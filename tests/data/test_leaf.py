@@ -12,7 +12,7 @@ def test_numbers_that_are_not_pixels_stay_as_they_are(tmp_path):
     write_leaf(tmp_path / "train/1.json", {"empty": ([], [])})
     write_leaf(tmp_path / "test/0.json", {"b": ([[7, 8]], ["cat"])})
     leaf = read_leaf(tmp_path)
-    assert (leaf.kind, leaf.x.tolist()) == ("array", [[0.5, -2], [1, 3], [7, 8]])
+    assert (leaf.x.dtype, leaf.x.tolist()) == (np.float32, [[0.5, -2], [1, 3], [7, 8]])
     assert leaf.y.tolist() == ["cat", "dog", "cat"]
     assert (leaf.owners.tolist(), leaf.is_test.tolist()) == (["a", "a", "b"], [False, False, True])
 
@@ -29,7 +29,7 @@ def test_pixels_come_back_exactly(tmp_path, encoding):
     write_leaf(file, {"a": ([(np.arange(256) / 255).round(3).tolist()], [3])})
     file.write_text(file.read_text(), encoding=encoding)
     leaf = read_leaf(file)
-    assert (leaf.kind, leaf.x.shape) == ("image", (1, 1, 16, 16))
+    assert (leaf.x.dtype, leaf.x.shape) == (np.uint8, (1, 1, 16, 16))
     assert leaf.x.ravel().tolist() == list(range(256))
 
 

@@ -35,7 +35,11 @@ def firsts(records):
 def test_parts_by_other_names_are_no_classes(tmp_path, parts):
     save(tmp_path, *(f"{part}/{name}/1.png" for part in parts for name in "ab"))
     files = read(tmp_path)
-    assert (labels(files), firsts(files.train), firsts(files.test)) == (["a", "b"], [0, 1], [2, 3])
+    assert (labels(files), firsts(files.records), firsts(files.test.records)) == (
+        ["a", "b"],
+        [0, 1],
+        [2, 3],
+    )
 
 
 def test_classes_may_sound_like_parts_or_be_sorted_by_year(tmp_path):
@@ -57,7 +61,7 @@ def test_a_table_labels_the_images_that_it_names(tmp_path, spelling, caplog):
     rows = [f"{spelling.format(name)},{label}\n" for name, label in ("rb", "pa", "qb")]
     (tmp_path / "labels.csv").write_text("file,label\n" + "".join(rows))
     files = read(tmp_path)
-    assert (firsts(files.train), labels(files)) == ([0, 1, 2], ["a", "b", "b"])
+    assert (firsts(files.records), labels(files)) == ([0, 1, 2], ["a", "b", "b"])
     assert "Skipping" not in caplog.text
     (tmp_path / "labels.csv").write_text("file,label\n" + "".join(rows[:2]))
     with pytest.raises(InputError, match=r"q\.png, have no row"):
@@ -72,7 +76,7 @@ def test_each_part_may_have_its_own_table(tmp_path):
     (tmp_path / "train/metadata.csv").write_text("file_name,label\n1.png,a\n2.png,b\n")
     (tmp_path / "test/metadata.csv").write_text("file_name,label\n1.png,b\n")
     files = read(tmp_path)
-    assert (labels(files), files.test.y.tolist()) == (["a", "b"], [1])
+    assert (labels(files), files.test.records.y.tolist()) == (["a", "b"], [1])
 
 
 def test_a_table_that_disagrees_with_the_folders_needs_a_key(tmp_path):
@@ -93,8 +97,8 @@ def test_folders_that_spell_one_number_do_not_merge(tmp_path):
 def test_the_levels_of_16_bit_images_survive(tmp_path, step, floor):
     save(tmp_path, "a/1.png", "b/1.tif", values=RAMP * step + floor)
     files = read(tmp_path)
-    np.testing.assert_allclose(files.train.x[:, 0] * 257, [RAMP * step + floor] * 2, rtol=1e-6)
-    assert files.schema.standardise(files.train.x).std(correction=0) == pytest.approx(1, 1e-3)
+    np.testing.assert_allclose(files.records.x[:, 0] * 257, [RAMP * step + floor] * 2, rtol=1e-6)
+    assert files.schema.standardise(files.records.x).std(correction=0) == pytest.approx(1, 1e-3)
 
 
 def test_sites_and_predictions_share_one_scale(tmp_path):
@@ -125,7 +129,7 @@ def test_a_bit_depth_puts_16_bit_images_on_the_scale_of_8_bit_ones(tmp_path):
     with pytest.raises(InputError, match=r"data\.bit_depth"):
         read(tmp_path)
     files = read(tmp_path, bit_depth=12)
-    np.testing.assert_array_equal(files.train.x[:, 0], [RAMP * 10] * 2)
+    np.testing.assert_array_equal(files.records.x[:, 0], [RAMP * 10] * 2)
     with pytest.raises(InputError, match="past the 10 bits"):
         read(tmp_path, bit_depth=10)
     with pytest.raises(InputError, match="black on the run's scale"):
@@ -172,7 +176,7 @@ def test_a_turned_tiff_with_a_thumbnail_is_upright(tmp_path, compression):
     save(tmp_path, "a/1.tif", values=np.rot90(upright), **options)
     more = [Image.new("L", (2, 2))]
     save(tmp_path, "b/1.tif", values=upright, save_all=True, append_images=more)
-    np.testing.assert_array_equal(read(tmp_path).train.x[:, 0], [upright] * 2)
+    np.testing.assert_array_equal(read(tmp_path).records.x[:, 0], [upright] * 2)
 
 
 @pytest.mark.parametrize(("layout", "shape"), [("signals", (3, 8)), ("volumes", (3, 2, 4, 3))])

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from fedmix_common.data.files import read_for_benchmark, read_labelled, save_dataset
 from fedmix_common.errors import InputError
-from support.own_files import experiment
+from support.own_files import experiment, owners
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 
@@ -36,8 +36,8 @@ def test_every_mode_and_orientation_gives_the_same_pixels(tmp_path):
     for stray in (".DS_Store", "a/._plain.png", "b/Thumbs.db", "notes.csv"):
         (tmp_path / stray).write_bytes(b"junk")
     files = read_for_benchmark(experiment(), tmp_path)
-    assert files.train.y.tolist() == [0, 0, 0, 1, 1, 1]
-    np.testing.assert_array_equal(files.train.x, np.broadcast_to(PIXELS, (6, 3, 4, 6)))
+    assert files.records.y.tolist() == [0, 0, 0, 1, 1, 1]
+    np.testing.assert_array_equal(files.records.x, np.broadcast_to(PIXELS, (6, 3, 4, 6)))
     np.testing.assert_allclose(files.schema.mean, [PIXELS.mean()] * 3)
     np.testing.assert_allclose(files.schema.std, [PIXELS.std()] * 3)
 
@@ -46,7 +46,7 @@ def test_photos_become_small_squares_and_keep_their_parts(tmp_path):
     for name, size in {"train/a": (300, 200), "train/b": (90, 400), "test/b": (80, 80)}.items():
         save(Image.new("RGB", size, "red"), tmp_path / name / "photo.jpg")
     files = read_for_benchmark(experiment(), tmp_path)
-    assert (files.train.x.shape, files.test.y.tolist()) == ((2, 3, 64, 64), [1])
+    assert (files.records.x.shape, files.test.records.y.tolist()) == ((2, 3, 64, 64), [1])
     assert read_for_benchmark(experiment(image_size=20), tmp_path).schema.input_shape == (3, 20, 20)
     assert len(read_labelled(tmp_path, experiment(), files.schema)) == 1
 
@@ -81,8 +81,8 @@ def test_images_in_parquet_take_their_names_from_its_metadata(tmp_path):
     path = tmp_path / "pets.parquet"
     pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps(features)}), path)
     files = read_for_benchmark(experiment(), path)
-    assert [files.schema.classes[y] for y in files.train.y] == ["dog", "cat"]
-    np.testing.assert_array_equal(files.train.x[1, 0], PIXELS)
+    assert [files.schema.classes[y] for y in files.records.y] == ["dog", "cat"]
+    np.testing.assert_array_equal(files.records.x[1, 0], PIXELS)
 
 
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
@@ -91,8 +91,8 @@ def test_an_npz_in_any_usual_layout(tmp_path, write, y):
     x = np.arange(2 * 4 * 5 * 3).reshape(2, 4, 5, 3)
     write(tmp_path / "set.npz", y=y, X=np.asfortranarray(x.astype(">f8")))
     files = read_for_benchmark(experiment(), tmp_path / "set.npz")
-    np.testing.assert_array_equal(files.train.x, x.transpose(0, 3, 1, 2))
-    assert files.train.y.tolist() == [1, 0]
+    np.testing.assert_array_equal(files.records.x, x.transpose(0, 3, 1, 2))
+    assert files.records.y.tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -120,18 +120,24 @@ def test_the_split_follows_the_seed_and_the_digest_follows_the_content(tmp_path)
         read_for_benchmark(experiment(seed, holdout=0.25), tmp_path / f"{name}.npz")
         for name, seed in [("a", 0), ("copy", 0), ("relabelled", 0), ("a", 1)]
     )
-    assert first.test.y.bincount().tolist() == [5, 5]
-    assert sorted(torch.cat([first.train.x, first.test.x]).flatten().tolist()) == [*range(40)]
+    assert first.test.records.y.bincount().tolist() == [5, 5]
+    assert sorted(torch.cat([first.records.x, first.test.records.x]).flatten().tolist()) == [
+        *range(40)
+    ]
     assert first.digest == copy.digest != relabelled.digest
-    assert first.test.x.tolist() == copy.test.x.tolist() != reseeded.test.x.tolist()
+    assert (
+        first.test.records.x.tolist()
+        == copy.test.records.x.tolist()
+        != reseeded.test.records.x.tolist()
+    )
 
 
 def test_leaf_users_are_owners(tmp_path):
     users = {"ann": {"x": [[1.5, 2]], "y": [3]}, "bo": {"x": [[0, 1]], "y": [7]}}
     (tmp_path / "all.json").write_text(json.dumps({"user_data": users}))
     files = read_for_benchmark(experiment(), tmp_path / "all.json")
-    assert (files.owners.tolist(), files.schema.classes) == (["ann", "bo"], ("3", "7"))
-    assert files.train.x.tolist() == [[1.5, 2], [0, 1]]
+    assert (owners(files), files.schema.classes) == (["ann", "bo"], ("3", "7"))
+    assert files.records.x.tolist() == [[1.5, 2], [0, 1]]
 
 
 class Photos(Dataset):
@@ -163,10 +169,10 @@ class Stream(IterableDataset):
 )
 def test_any_dataset_can_be_saved_and_read(tmp_path, dataset, firsts, labels):
     files = read_for_benchmark(experiment(), save_dataset(dataset, tmp_path))
-    assert files.train.x.flatten(1)[:, 0].tolist() == firsts
-    assert [files.schema.classes[y] for y in files.train.y] == labels
+    assert files.records.x.flatten(1)[:, 0].tolist() == firsts
+    assert [files.schema.classes[y] for y in files.records.y] == labels
     direct = read_labelled(dataset, experiment(), files.schema).take(slice(None))
-    assert torch.equal(direct.x, files.train.x) and torch.equal(direct.y, files.train.y)
+    assert torch.equal(direct.x, files.records.x) and torch.equal(direct.y, files.records.y)
 
 
 def test_a_dataset_with_random_transforms_is_refused(tmp_path):

@@ -13,7 +13,7 @@ from fedmix_common.data.files import read_labelled
 from fedmix_common.data.files.raw_dataset import Request
 from fedmix_common.data.files.sources import read_dataset
 from fedmix_common.errors import InputError
-from support.own_files import advice, experiment, labels, read
+from support.own_files import advice, experiment, labels, owners, read
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_typed_numbers_keep_their_value_whatever_other_columns_hold(tmp_path):
     columns = {"dose": [1.125, 2.375], "answers": ["1,2", "3"], "label": ["a", "b"]}
     pq.write_table(pa.table(columns | {"tags": [[1], []]}), tmp_path / "t.parquet")
     files = read(tmp_path / "t.parquet", ignore=["answers", "tags"])
-    assert files.train.x.tolist() == [[1.125], [2.375]]
+    assert files.records.x.tolist() == [[1.125], [2.375]]
     assert advice(tmp_path / "t.parquet", "lists in 'tags'") == {"ignore": ["tags"]}
 
 
@@ -45,9 +45,9 @@ def test_only_records_that_were_once_misread_get_other_hashes(tmp_path, table, a
 def test_a_column_that_is_no_input_cannot_change_the_decimal_mark(table):
     path = table('dose,answers,label\n1.125,"1,2",a\n2.375,3,b\n')
     keys = advice(path, "'1.125' may hold a decimal mark", ignore=["answers"])
-    assert read(path, ignore=["answers"], **keys).train.x.tolist() == [[1.125], [2.375]]
+    assert read(path, ignore=["answers"], **keys).records.x.tolist() == [[1.125], [2.375]]
     comma = read(path, ignore=["answers"], decimal=",")
-    assert comma.train.x.tolist() == [[1125], [2375]]
+    assert comma.records.x.tolist() == [[1125], [2375]]
     assert comma.digest != read(path, ignore=["answers"], **keys).digest
 
 
@@ -62,9 +62,9 @@ def test_equal_numbers_that_are_spelled_differently_never_merge_unasked(table, h
     assert advice(path, "'038', '38', '250', '250.0'", **keys) == {"spellings": "different"}
     files = read(path, spellings="different", **keys)
     if "code" in header:
-        np.testing.assert_array_equal(files.train.x[:, 1:], np.eye(5))
+        np.testing.assert_array_equal(files.records.x[:, 1:], np.eye(5))
     else:
-        assert list(files.owners if keys else labels(files)) == CODES
+        assert (owners(files) if keys else labels(files)) == CODES
 
 
 def test_signs_and_zeros_are_one_class_on_request(table):
@@ -86,23 +86,23 @@ def test_names_that_differ_in_case_merge_with_a_warning_or_stay_apart(table, cap
     path = table("genotype,label\nAA,x\nAa,y\naa,x\n")
     assert read(path).schema.input_shape == (1,)
     assert "'AA', 'Aa', 'aa'" in caplog.text
-    np.testing.assert_array_equal(read(path, spellings="different").train.x, np.eye(3))
+    np.testing.assert_array_equal(read(path, spellings="different").records.x, np.eye(3))
 
 
 def test_na_is_a_class_or_a_category_if_it_is_listed(table):
     path = table("a,label\n1,EU\nNA,NA\n3,AS\n")
     files = read(path, **advice(path, "row 3, column 'label': 'NA'"))
-    assert (labels(files), files.train.x.tolist()) == (["EU", "NA", "AS"], [[1], [2], [3]])
+    assert (labels(files), files.records.x.tolist()) == (["EU", "NA", "AS"], [[1], [2], [3]])
     assert len(read_labelled(path, experiment(), files.schema)) == 3
     path = table("region,label\nEU,x\nNA,y\n,x\n")
     files = read(path, categories={"region": ["EU", "NA"]})
-    assert files.train.x.tolist() == [[1, 0], [0, 1], [0, 0]]
+    assert files.records.x.tolist() == [[1, 0], [0, 1], [0, 0]]
 
 
 def test_rows_with_no_label_are_named_and_can_be_skipped(table):
     path = table("a,label\n1,x\n2,\n3,y\n")
     files = read(path, **advice(path, "row 3, column 'label'"))
-    assert (files.train.x.tolist(), labels(files)) == ([[1], [3]], ["x", "y"])
+    assert (files.records.x.tolist(), labels(files)) == ([[1], [3]], ["x", "y"])
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_dates_are_no_inputs_however_few(table, date, days):
 def test_a_file_with_no_header_keeps_its_first_row(table, title, rows):
     path = table(title + rows, "table.data")
     files = read(path, **advice(path, r"data\.columns"))
-    assert files.train.y.tolist() in ([1, 0, 1, 0], [0, 1, 0, 1])
+    assert files.records.y.tolist() in ([1, 0, 1, 0], [0, 1, 0, 1])
 
 
 def test_declared_columns_yield_to_a_header_that_names_them(table):
@@ -130,7 +130,7 @@ def test_declared_columns_yield_to_a_header_that_names_them(table):
     assert [column.name for column in files.schema.columns] == ["b", "a"]
     with pytest.raises(InputError, match=r"has 2 columns, but data\.columns names 3"):
         read(table("1,x\n2,y\n"), columns=["a", "b", "label"])
-    assert len(read(table("milk,tea,label\nmilk,,x\n,tea,y\n"), columns=[]).train) == 2
+    assert len(read(table("milk,tea,label\nmilk,,x\n,tea,y\n"), columns=[]).records) == 2
 
 
 def test_a_second_header_is_named_even_once_the_file_is_cached(table, caplog):
@@ -153,8 +153,8 @@ def test_a_coordinate_is_not_taken_for_the_label(table, values):
 
 def test_percentages_and_prices_are_numbers(table):
     path = table('rate,price,label\n12.5%,$130.00,a\n-50 %,"-$3,950.50",b\n')
-    assert read(path).train.x.tolist() == [[0.125, 130], [-0.5, -3950.5]]
-    assert read(table("price;label\n1.200,50 €;a\n3 €;b\n")).train.x.tolist() == [[1200.5], [3]]
+    assert read(path).records.x.tolist() == [[0.125, 130], [-0.5, -3950.5]]
+    assert read(table("price;label\n1.200,50 €;a\n3 €;b\n")).records.x.tolist() == [[1200.5], [3]]
     with pytest.raises(InputError, match="row 2, column 'price'"):
         read(table("price,label\n$5,a\n€5,b\n"))
 
@@ -162,7 +162,7 @@ def test_percentages_and_prices_are_numbers(table):
 def test_a_gzipped_table(tmp_path):
     packed = gzip.compress(b"a,label\n" + b"1,x\n2,y\n" * 150)
     (tmp_path / "t.csv.gz").write_bytes(packed)
-    assert read(tmp_path, holdout=0.5).train.x.sum() == 225
+    assert read(tmp_path, holdout=0.5).records.x.sum() == 225
     (tmp_path / "t.csv.gz").write_bytes(packed[:-9])
     with pytest.raises(InputError, match="Cannot unpack"):
         read(tmp_path)
@@ -188,7 +188,7 @@ def test_a_competitions_folder_points_to_its_labelled_file(table, tmp_path):
 def test_files_beside_a_plain_test_file_are_trained_on(table, tmp_path):
     for number, name in enumerate(["north", "south", "test"]):
         table(f"a,label\n{number},x\n{number},y\n", f"{name}.csv")
-    assert read(tmp_path).test.x.tolist() == [[2], [2]]
+    assert read(tmp_path).test.records.x.tolist() == [[2], [2]]
 
 
 def test_a_long_name_is_shown_with_its_limit(table):
@@ -205,7 +205,7 @@ def test_one_message_has_every_setting_that_a_table_needs(table, header):
     path = table(header + "".join(rows))
     files = read(path, **advice(path, "To go on"))
     assert (files.schema.input_shape, files.schema.classes) == ((1,), ("0", "1"))
-    assert files.train.x[:6, 0].tolist() == [1, 2, 3, 4, 5, 6]
+    assert files.records.x[:6, 0].tolist() == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_measurement_in_whole_numbers_is_no_label(table):

@@ -5,7 +5,7 @@ import pytest
 
 from fedmix_common.data.files import read_for_benchmark, read_labelled
 from fedmix_common.errors import InputError
-from support.own_files import experiment
+from support.own_files import experiment, owners
 
 CLEAN = """\
 dose,city,label
@@ -51,8 +51,8 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
     files = read(tmp_path, text)
     assert files.schema.classes == ("bénin", "malin")
     assert files.schema.columns[1].categories == ("Oslo", "Zürich")
-    np.testing.assert_allclose(files.train.x, EXPECTED, rtol=1e-6)
-    assert files.train.y.tolist() == [0, 1, 0, 1]
+    np.testing.assert_allclose(files.records.x, EXPECTED, rtol=1e-6)
+    assert files.records.y.tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_an_ambiguous_file_is_refused_with_its_row_and_cause(tmp_path, content, 
 )
 def test_other_columns_settle_what_a_separator_means(tmp_path, delimiter, other, value):
     files = read(tmp_path, f"a b label\n1.250 {other} x\n7 2 y\n".replace(" ", delimiter))
-    assert files.train.x[:, 0].tolist() == [value, 7]
+    assert files.records.x[:, 0].tolist() == [value, 7]
 
 
 def test_columns_that_count_or_name_the_rows_are_refused_until_ignored(tmp_path):
@@ -100,8 +100,8 @@ def test_columns_that_count_or_name_the_rows_are_refused_until_ignored(tmp_path)
 def test_declared_names_set_the_order_and_make_numbers_categories(tmp_path):
     text = "zip,label\n7,x\n3.0,y\n"
     files = read(tmp_path, text, classes=["y", "x"], categories={"ZIP": [7, 5, 3]})
-    assert files.train.x.tolist() == [[1, 0, 0], [0, 0, 1]]
-    assert files.train.y.tolist() == [1, 0]
+    assert files.records.x.tolist() == [[1, 0, 0], [0, 0, 1]]
+    assert files.records.y.tolist() == [1, 0]
 
 
 def test_statistics_come_from_the_training_part_and_owners_from_the_group(tmp_path):
@@ -109,8 +109,8 @@ def test_statistics_come_from_the_training_part_and_owners_from_the_group(tmp_pa
     (tmp_path / "test.csv").write_text("KIND,A,Ward ID\ny,1000,east\n")
     files = read_for_benchmark(experiment(label="kind", group="ward_id"), tmp_path)
     assert (files.schema.mean, files.schema.std) == ((2.0,), (1.0,))
-    assert (files.test.x.tolist(), files.test.y.tolist()) == ([[1000]], [1])
-    assert files.owners.tolist() == ["east", "west"]
+    assert (files.test.records.x.tolist(), files.test.records.y.tolist()) == ([[1000]], [1])
+    assert owners(files) == ["east", "west"]
 
 
 def test_a_test_set_is_read_by_name(tmp_path):

@@ -37,13 +37,13 @@ def test_titles_margins_and_formats_make_no_difference(book):
         [None, 2000, 0.5, False, 2.0],
     ]
     files = read(book(rows, ["B2:E2"], {"C5": "0%", "B7": "#,##0.00 €"}))
-    assert files.train.x.tolist() == [[1.125, 0.25, 0, 1], [2000, 0.5, 1, 0]]
+    assert files.records.x.tolist() == [[1.125, 0.25, 0, 1], [2000, 0.5, 1, 0]]
     assert labels(files) == ["1", "2"]
 
 
 def test_one_of_several_sheets_must_be_named(book):
     rows = [["id", "a", "label"], [1, 1, "x"], [2, 2, "y"]]
-    assert len(read(book(rows, blank=[], lists=[["x"]]), ignore=["id"]).train) == 2
+    assert len(read(book(rows, blank=[], lists=[["x"]]), ignore=["id"]).records) == 2
     path = book([["About this file"]], **{"2024": rows})
     keys = advice(path, "sheets 'Sheet', '2024'")
     assert keys == {"sheet": "2024", "ignore": ["id"]}
@@ -63,12 +63,12 @@ def test_dates_and_error_cells_are_named(book):
     path = book(rows)
     keys = advice(path, "sheet 'Sheet', row 3, column 'ratio': '#DIV/0!'")
     assert keys == {"missing": ["#DIV/0!", "#REF!"], "ignore": ["seen"]}
-    assert read(path, **keys).train.x.tolist() == [[1.5, 1], [2, 0], [2, 1], [2.5, 1]]
+    assert read(path, **keys).records.x.tolist() == [[1.5, 1], [2, 0], [2, 1], [2.5, 1]]
 
 
 def test_text_among_typed_numbers_does_not_set_their_decimal_mark(book):
     files = read(book([["a", "label"], [1.125, "x"], ["\u22122.500", "y"]]))
-    assert files.train.x.tolist() == [[1.125], [-2.5]]
+    assert files.records.x.tolist() == [[1.125], [-2.5]]
     with pytest.raises(InputError, match="row 3, column 'a': '2,5'"):
         read(book([["a", "label"], [1.125, "x"], ["2,5", "y"]]))
 
@@ -90,7 +90,7 @@ def test_merged_cells_hold_for_each_row_that_they_span(book):
     merged = ["A1:A2", "B1:C1", "D1:D2", "A3:A4", "D3:D4"]
     files = read(book(rows, merged))
     assert [column.name for column in files.schema.columns] == ["high", "low", "age"]
-    assert (files.train.x[1].tolist(), labels(files)) == ([130, 85, 30], ["x", "x", "y"])
+    assert (files.records.x[1].tolist(), labels(files)) == ([130, 85, 30], ["x", "x", "y"])
     with pytest.raises(InputError, match="row 5: '140' is merged across columns"):
         read(book(rows, [*merged, "B5:C5"]))
 

@@ -21,7 +21,11 @@ def read(path, **data):
 
 
 def labels(files):
-    return [files.schema.classes[y] for y in files.train.y]
+    return [files.schema.classes[y] for y in files.records.y]
+
+
+def owners(files):
+    return [files.owners.names[index] for index in files.owners.of_row]
 
 
 def advice(path, match, **data):

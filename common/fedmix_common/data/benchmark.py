@@ -10,19 +10,20 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from fedmix_common.data.corpus import Corpus, Owners
+from fedmix_common.data.corpus import Corpus, listed_rows
+from fedmix_common.data.holdout import apart_from, around_listed, hold_out
 from fedmix_common.data.partitions import deal, draw_owners, grouped, thinned
 from fedmix_common.data.public import read_public
 from fedmix_common.data.records import Benchmark, Subset
 from fedmix_common.data.schema import DataSchema
-from fedmix_common.data.windows import clear_of
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.indices import LONGEST_CLIENT_NAME
 from fedmix_common.seeds import random_for
 
 log = logging.getLogger("fedmix")
 
-_LONGEST_ID = 64
+_Rows = dict[str, np.ndarray]  # by client, ascending rows of a corpus
 
 
 def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
@@ -30,19 +31,35 @@ def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
 
     `experiment.data.path` is never opened here: a worker takes paths only from its owner.
     """
-    data, seed = experiment.data, experiment.seed
+    data, partition, seed = experiment.data, experiment.partition, experiment.partition_seed
     corpus = _read(experiment, path)
-    if experiment.partition.kind == "natural":
-        corpus = _with_drawn_owners(corpus, experiment)
+    listed = _listed(corpus, experiment) if partition.kind == "file" else {}
+    if partition.kind == "natural":
+        corpus = _of_owners(corpus, _drawn_owners(corpus, experiment))
+    elif listed and corpus.owners:
+        sizes = corpus.owners.sizes(_joined(listed))
+        corpus = _of_owners(corpus, {name for name, size in sizes.items() if size})
     if corpus.test is None:
-        corpus = _held_out(corpus, data.holdout, random_for(seed, "holdout"))
+        train, test = _split(corpus, data.holdout, random_for(seed, "holdout"))
+        if listed:
+            train, test = around_listed(_joined(listed), train, test, _gap(corpus))
+        corpus = _with_split(corpus, train, test)
     if data.validation:
-        corpus = _held_out(corpus, data.validation, random_for(seed, "validation"))
-    test = _test_set(corpus, experiment)
-    rows = _client_rows(corpus, experiment)
-    schema = _with_statistics(corpus, np.concatenate(list(rows.values())))
-    clients = {name: Subset(corpus.records, torch.from_numpy(part)) for name, part in rows.items()}
-    return Benchmark(schema, clients, test, {}, _fingerprint(corpus.digest, schema, clients, test))
+        random = random_for(seed, "validation")
+        corpus = _with_split(corpus, *_split(corpus, data.validation, random))
+    test_set = _test_set(corpus, experiment)
+
+    dealt = _client_rows(corpus, experiment, listed)
+    rows, own_tests = _personal_split(corpus, experiment, dealt)
+    if experiment.method.name == "pooled":
+        rows = {"pooled": _joined(rows)}
+        own_tests = {"pooled": _joined(own_tests)} if own_tests else {}
+    clients, held_out = _subsets(corpus, rows), _subsets(corpus, own_tests)
+    schema = _with_statistics(corpus, _joined(rows))
+    parts = [*clients.items(), ("", test_set), *held_out.items()]
+    fingerprint = _fingerprint(corpus.digest, schema, parts)
+    indices = {name: np.sort(corpus.positions[part]) for name, part in dealt.items()}
+    return Benchmark(schema, clients, test_set, held_out, fingerprint, indices)
 
 
 def _read(experiment: Experiment, path: Path | None) -> Corpus:
@@ -59,85 +76,128 @@ def _read(experiment: Experiment, path: Path | None) -> Corpus:
         )
     from fedmix_common.data.files import read_for_benchmark
 
-    files = read_for_benchmark(experiment, path)
-    owners = None
-    if files.owners is not None:
-        names, of_row = np.unique(files.owners, return_inverse=True)
-        owners = Owners([str(name) for name in names], of_row)
-    test = Subset(files.test, torch.arange(len(files.test)))
-    train = np.arange(len(files.train))
-    return Corpus(files.schema, files.train, train, test, files.digest, owners)
+    return read_for_benchmark(experiment, path)
 
 
-def _with_drawn_owners(corpus: Corpus, experiment: Experiment) -> Corpus:
-    owners, test = corpus.owners, corpus.test
-    if owners is None:
+def _listed(corpus: Corpus, experiment: Experiment) -> _Rows:
+    partition = experiment.partition
+    if partition.indices is None:
+        raise InputError("partition.file has not been read. Pass it through load_experiment.")
+    listed = listed_rows(partition.indices, corpus.positions)
+    if len(listed) != partition.clients:
+        raise InputError(
+            f"partition.clients is {partition.clients}, but partition.file has {len(listed)} "
+            "clients. Leave partition.clients out."
+        )
+    return listed
+
+
+def _drawn_owners(corpus: Corpus, experiment: Experiment) -> set[str]:
+    if corpus.owners is None:
         raise InputError(
             'partition.kind = "natural" needs to know who owns each record, and this data does '
             "not say. Choose iid, classes or dirichlet, or name a table's column in data.group."
         )
-    sizes = owners.sizes(corpus.train)
-    drawn = set(draw_owners(sizes, experiment.partition, experiment.seed))
-    # An owner without training records is in a test set that was split off by owner.
-    kept = np.array([name in drawn or not size for name, size in sizes.items()])
-    if experiment.data.source == "files" and not kept.all():
+    sizes = corpus.owners.sizes(corpus.train)
+    drawn = set(draw_owners(sizes, experiment.partition, experiment.partition_seed))
+    if experiment.data.source == "files" and len(drawn) < len(sizes):
         log.warning("partition.clients keeps %d of the data's %d owners.", len(drawn), len(sizes))
+    return drawn
+
+
+def _of_owners(corpus: Corpus, names: set[str]) -> Corpus:
+    owners, test = corpus.owners, corpus.test
+    assert owners is not None
+    # An owner without training records is in a test set that was split off by owner.
+    kept = np.array([name in names or not n for name, n in owners.sizes(corpus.train).items()])
     if test is not None and test.records is corpus.records:
         test = Subset(test.records, test.rows[kept[owners.of_row[test.rows.numpy()]]])
     return replace(corpus, train=corpus.train[kept[owners.of_row[corpus.train]]], test=test)
 
 
-def _held_out(corpus: Corpus, share: float, random: Generator) -> Corpus:
-    """Make `share` of each owner's training records, or else of each class's, the test set."""
-    is_text = corpus.schema.kind == "text"
-    if corpus.owners is not None:
-        groups = corpus.owners.of_row[corpus.train]
-    else:
-        groups = np.zeros_like(corpus.train) if is_text else corpus.records.y.numpy()[corpus.train]
-    train, test = [], []
-    for members in grouped(groups):
-        rows = corpus.train[members if is_text else random.permutation(members)]
-        kept = max(1, math.floor(round((1 - share) * len(rows), 6)))
-        train.append(rows[:kept])
-        if is_text:
-            test.append(rows[clear_of(rows, rows[kept - 1], corpus.schema.input_shape[0])])
-        else:
-            test.append(rows[kept:])
-    held_out = Subset(corpus.records, torch.from_numpy(np.sort(np.concatenate(test))))
-    return replace(corpus, train=np.sort(np.concatenate(train)), test=held_out)
+def _gap(corpus: Corpus) -> int:
+    """How far apart two rows must be to have nothing in common. Only windows of text overlap."""
+    return corpus.schema.input_shape[0] if corpus.schema.kind == "text" else 0
+
+
+def _split(corpus: Corpus, share: float, random: Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Hold out `share` of each owner's training records, or else of each class's."""
+    gap = _gap(corpus)
+    strata = corpus.owners.of_row if corpus.owners else corpus.records.y.numpy()
+    groups = grouped(strata[corpus.train])
+    return hold_out((corpus.train[g if gap else random.permutation(g)] for g in groups), share, gap)
+
+
+def _with_split(corpus: Corpus, train: np.ndarray, test: np.ndarray) -> Corpus:
+    held_out = Subset(corpus.records, torch.from_numpy(np.sort(test)))
+    return replace(corpus, train=np.sort(train), test=held_out)
 
 
 def _test_set(corpus: Corpus, experiment: Experiment) -> Subset:
     test, limit = corpus.test, experiment.data.test_records
+    if not test and experiment.partition.kind == "file" and not experiment.data.validation:
+        raise InputError(
+            "partition.file leaves no record to evaluate on, and the data has no test set of its "
+            "own. Leave the test records out of the file."
+        )
     if not test:
         key = "data.validation" if experiment.data.validation else "data.holdout"
         raise InputError(f"No record is left to evaluate on. Raise {key} or partition.clients.")
     if limit is None or limit >= len(test):
         return test
-    drawn = random_for(experiment.seed, "test records").choice(len(test), limit, replace=False)
-    return Subset(test.records, test.rows[np.sort(drawn)])
+    random = random_for(experiment.partition_seed, "test records")
+    return Subset(test.records, test.rows[np.sort(random.choice(len(test), limit, replace=False))])
 
 
-def _client_rows(corpus: Corpus, experiment: Experiment) -> dict[str, np.ndarray]:
+def _client_rows(corpus: Corpus, experiment: Experiment, listed: _Rows) -> _Rows:
     partition, labels = experiment.partition, corpus.records.y.numpy()
-    if partition.kind == "natural" and (owners := corpus.owners):
+    if listed:
+        trains = np.bincount(corpus.train, minlength=len(labels)) > 0
+        rows = {name: part[trains[part]] for name, part in listed.items()}
+        if empty := [name for name, part in rows.items() if not len(part)]:
+            raise InputError(f"data.validation takes every record of {empty[0]!r}. Lower it.")
+    elif partition.kind == "natural" and (owners := corpus.owners):
         parts = [corpus.train[part] for part in grouped(owners.of_row[corpus.train])]
         rows = {_client_id(owners.names[owners.of_row[part[0]]]): part for part in parts}
     else:
-        parts = deal(labels[corpus.train], partition, experiment.seed)
+        parts = deal(labels[corpus.train], partition, experiment.partition_seed)
         rows = {f"client-{index}": corpus.train[part] for index, part in enumerate(parts)}
     if limit := partition.records_per_client:
         for name, part in rows.items():
             if len(part) > limit:
-                random = random_for(experiment.seed, "records per client", client=name)
+                random = random_for(experiment.partition_seed, "records per client", client=name)
                 rows[name] = part[thinned(labels[part], limit, random)]
     return rows
 
 
+def _personal_split(corpus: Corpus, experiment: Experiment, dealt: _Rows) -> tuple[_Rows, _Rows]:
+    """Each client's training rows, and the rows that score its own model, if it has any."""
+    if experiment.personal.epochs is None:
+        return dealt, {}
+    gap, train, test = _gap(corpus), {}, {}
+    for name, rows in dealt.items():
+        random = random_for(experiment.partition_seed, "personal holdout", client=name)
+        order = rows if gap else random.permutation(rows)
+        train[name], test[name] = map(np.sort, hold_out([order], experiment.personal.holdout))
+    trained = _joined(train)  # a window may also overlap another client's
+    test = {name: apart_from(rows, trained, gap) for name, rows in test.items()}
+    if not any(map(len, test.values())):
+        raise InputError("No client has a record to hold out. Raise personal.holdout.")
+    return train, {name: rows for name, rows in test.items() if len(rows)}
+
+
+def _joined(rows: _Rows) -> np.ndarray:
+    return np.sort(np.concatenate(list(rows.values())))
+
+
+def _subsets(corpus: Corpus, rows: _Rows) -> dict[str, Subset]:
+    return {name: Subset(corpus.records, torch.from_numpy(part)) for name, part in rows.items()}
+
+
 def _client_id(owner: str) -> str:
-    if owner.isprintable() and 0 < len(owner) <= _LONGEST_ID:
+    if owner.isprintable() and 0 < len(owner) <= LONGEST_CLIENT_NAME:
         return owner
-    readable = "".join(filter(str.isprintable, owner))[: _LONGEST_ID - 13]
+    readable = "".join(filter(str.isprintable, owner))[: LONGEST_CLIENT_NAME - 13]
     return f"{readable}-{hashlib.sha256(ascii(owner).encode()).hexdigest()[:12]}"
 
 
@@ -151,9 +211,9 @@ def _with_statistics(corpus: Corpus, rows: np.ndarray) -> DataSchema:
     return corpus.schema.model_copy(update={"mean": tuple(mean), "std": tuple(std)})
 
 
-def _fingerprint(digest: str, schema: DataSchema, clients: dict[str, Subset], test: Subset) -> str:
+def _fingerprint(digest: str, schema: DataSchema, parts: list[tuple[str, Subset]]) -> str:
     hashed = hashlib.sha256(f"{digest}/{schema.input_shape}/{schema.classes}".encode())
-    for name, share in [*clients.items(), ("", test)]:
-        hashed.update(f"/{name}/{len(share)}/".encode())
-        hashed.update(share.rows.numpy().astype("<i8").tobytes())
+    for name, subset in parts:
+        hashed.update(f"/{name}/{len(subset)}/".encode())
+        hashed.update(subset.rows.numpy().astype("<i8").tobytes())
     return hashed.hexdigest()

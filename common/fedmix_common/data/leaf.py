@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from fedmix_common.data.windows import WINDOW, Script, clear_of
+from fedmix_common.data.corpus import Decoded
+from fedmix_common.data.windows import WINDOW, Script
 from fedmix_common.errors import InputError
 
 
@@ -26,17 +27,6 @@ class LeafUser:
     y: list[Any]
     is_test: bool
     where: str  # for messages
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """All records. Text comes in its own order, with a gap between training and test windows."""
-
-    kind: Literal["image", "array", "text"]
-    x: np.ndarray  # uint8 (1, side, side) images, float32 arrays, or uint8 indices into SYMBOLS
-    y: np.ndarray  # labels, as numbers or names; for text, indices into SYMBOLS
-    owners: np.ndarray  # each record's user
-    is_test: np.ndarray  # all false without a test/ folder
 
 
 @dataclass(frozen=True)
@@ -88,12 +78,13 @@ def read_texts(users: Iterator[LeafUser]) -> dict[str, Text]:
     for name, script in scripts.items():
         tokens, starts = script.assemble()
         train = starts[: training_windows[name]]
-        test = starts[clear_of(starts, train[-1])] if len(train) else starts
+        test = starts[starts >= train[-1] + WINDOW] if len(train) else starts
         texts[name] = Text(tokens, train, test)
     return texts
 
 
-def read_leaf(path: Path) -> Leaf:
+def read_leaf(path: Path) -> Decoded:
+    """All records. Text comes in its own order, with a gap between training and test windows."""
     users = read_users(path)
     first = next(users)
     users = chain([first], users)
@@ -117,7 +108,7 @@ def _user_data(file: Path) -> dict[str, Any]:
     return users
 
 
-def _text_records(users: Iterator[LeafUser]) -> Leaf:
+def _text_records(users: Iterator[LeafUser]) -> Decoded:
     windows, owners, is_test = [], [], []
     for name, text in read_texts(users).items():
         view = np.lib.stride_tricks.sliding_window_view(text.tokens, WINDOW + 1)
@@ -126,10 +117,10 @@ def _text_records(users: Iterator[LeafUser]) -> Leaf:
         is_test += [False] * len(text.train) + [True] * len(text.test)
     both = np.concatenate(windows)
     x, y = both[:, :WINDOW], both[:, WINDOW].astype(np.int64)
-    return Leaf("text", x, y, np.array(owners, object), np.array(is_test))
+    return Decoded(x, y, np.array(is_test), np.array(owners, object))
 
 
-def _number_records(users: Iterator[LeafUser]) -> Leaf:
+def _number_records(users: Iterator[LeafUser]) -> Decoded:
     inputs: list[np.ndarray] = []
     labels: list[float | str] = []
     owners, is_test = [], []
@@ -142,12 +133,12 @@ def _number_records(users: Iterator[LeafUser]) -> Leaf:
         labels += map(_whole_if_it_is, user.y)
         owners += [user.name] * len(user.y)
         is_test += [user.is_test] * len(user.y)
-    rest = np.array(labels), np.array(owners, object), np.array(is_test)
+    rest = np.array(labels), np.array(is_test), np.array(owners, object)
     if all(part.dtype == np.uint8 for part in inputs):
         side = math.isqrt(inputs[0].shape[1])
-        return Leaf("image", np.concatenate(inputs).reshape(-1, 1, side, side), *rest)
+        return Decoded(np.concatenate(inputs).reshape(-1, 1, side, side), *rest)
     floats = [part / np.float32(255) if part.dtype == np.uint8 else part for part in inputs]
-    return Leaf("array", np.concatenate(floats), *rest)
+    return Decoded(np.concatenate(floats), *rest)
 
 
 def _is_label(value: object) -> bool:

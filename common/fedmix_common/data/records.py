@@ -1,7 +1,9 @@
 """The shapes in which data moves between readers, training and the coordinator."""
 
+import json
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from fedmix_common.data.schema import DataSchema
@@ -52,10 +54,16 @@ class Means:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """One data set, split between clients by the seed."""
+    """One data set, split between clients."""
 
     schema: DataSchema
-    clients: dict[str, Subset]  # all are shares of the same `Records`
+    clients: dict[str, Subset]  # all are subsets of the same `Records`
     test: Subset
     held_out: dict[str, Subset]  # each client's own test records, under `personal.epochs`
     fingerprint: str  # equal in two processes only if they hold the same records and split
+    indices: dict[str, np.ndarray]  # what the partition deals, in the source's own order
+
+    def partition_json(self) -> str:
+        """As `partition.file` reads it, with one client a line."""
+        lines = (f"{json.dumps(name)}: {part.tolist()}" for name, part in self.indices.items())
+        return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -59,11 +59,6 @@ class Script:
         return tokens_of("".join(parts), self._where), np.array(starts, np.int64)
 
 
-def clear_of(starts: np.ndarray, last_training_start: int, window: int = WINDOW) -> np.ndarray:
-    """Which later windows share no text with the training windows. This is LEAF's gap."""
-    return starts >= last_training_start + window
-
-
 def _chained(passages: list[str]) -> Iterator[tuple[str, int]]:
     """The passages in the text's order, each with the length that it shares with the last."""
     by_opening = defaultdict(list)

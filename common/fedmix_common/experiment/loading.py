@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from fedmix_common.errors import InputError
+from fedmix_common.experiment.indices import pack_file
 from fedmix_common.experiment.schema import (
     KEYS,
     OPTIONS,
@@ -20,6 +21,7 @@ from fedmix_common.experiment.schema import (
     spread_options,
 )
 
+PATH_KEYS = ("data.path", "model.weights", "partition.file")
 _PRESETS = Path(__file__).parent / "presets"
 
 
@@ -38,14 +40,15 @@ def load_experiment(
         origin = Origin(str(source), frozenset(inherited)) if source in preset_names() else Origin()
     settings = anchor_paths(flatten(settings or {}), Path.cwd())
     inherited = anchor_paths(inherited, Path.cwd())
-    merged = inherited | settings
-    outdated = {key for key in inherited if _applies(key, inherited) and not _applies(key, merged)}
+    outdated = {"partition.kind", "partition.clients"} if "partition.file" in settings else set()
+    merged = {key: value for key, value in inherited.items() if key not in outdated} | settings
+    outdated |= {key for key in inherited if _applies(key, inherited) and not _applies(key, merged)}
     if origin.preset == "demo" and merged.get("data.source") in ("files", "sites"):
         outdated |= origin.keys  # they suit the digits, and come with any command without a file
     if merged.get("train.optimiser") == "adamw":
         outdated |= origin.keys & {"train.lr"}  # a preset's rate is SGD's
     kept = {key: value for key, value in inherited.items() if key not in outdated}
-    experiment = from_keys(kept | settings)
+    experiment = from_keys(_with_indices(kept | settings))
     experiment._origin = Origin(origin.preset, origin.keys.difference(outdated, settings))
     return experiment
 
@@ -78,7 +81,7 @@ def from_keys(values: Mapping[str, Any]) -> Experiment:
 
 
 def to_toml(experiment: Experiment) -> str:
-    return tomli_w.dumps(_nest(experiment.resolved()))
+    return tomli_w.dumps(_nest(experiment.resolved(whole=True)))
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -109,7 +112,7 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return str((folder / Path(path).expanduser()).resolve())
 
     anchored = dict(values)
-    for key in ("data.path", "model.weights"):
+    for key in PATH_KEYS:
         if isinstance(values.get(key), str | Path):
             anchored[key] = absolute(values[key])
     for key in ("model.name", "method.name"):
@@ -131,8 +134,20 @@ def _read(source: str | Path) -> dict[str, Any]:
     return anchor_paths(values, path.parent)
 
 
+def _with_indices(values: dict[str, Any]) -> dict[str, Any]:
+    """Put a partition file's content in the place of its path."""
+    file = values.get("partition.file")
+    if not isinstance(file, str) or not _applies("partition.file", values):
+        return values  # validation says what is wrong
+    del values["partition.file"]
+    values["partition.indices"], clients = pack_file(Path(file))
+    return {"partition.clients": clients} | values
+
+
 def _applies(key: str, values: Mapping[str, Any]) -> bool:
-    if values.get("data.group"):
+    if values.get("partition.file") or values.get("partition.indices"):
+        values = {"partition.kind": "file", **values}
+    elif values.get("data.group"):
         values = {"partition.kind": "natural", **values}
     return all(
         mark.allows(values.get(mark.key, KEYS[mark.key].default)) and _applies(mark.key, values)

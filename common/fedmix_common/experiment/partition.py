@@ -15,11 +15,18 @@ _SPLIT = Only(
     *("digits", "cifar10", "cifar100", "femnist", "shakespeare", "mnist", "fashion-mnist", "files"),
 )
 _NATURAL = Only("partition.kind", "natural")
+_FILE = Only("partition.kind", "file")
 
 
 class Partition(Section):
-    kind: Annotated[Literal["iid", "classes", "dirichlet", "natural"], _SPLIT] = "classes"
-    """How records are dealt to clients. It is `natural` when `data.group` is set."""
+    kind: Annotated[Literal["iid", "classes", "dirichlet", "natural", "file"], _SPLIT] = "classes"
+    """How records are dealt. `partition.file` implies `file`, and `data.group` `natural`."""
+    seed: Annotated[int | None, _SPLIT] = Field(None, ge=0, lt=2**63)
+    """Decides the clients' records and all holdouts. By default it is the run's `seed`."""
+    file: Annotated[str | None, _FILE] = None
+    """A JSON file of each client's indices in the data's own order. It sets `clients`."""
+    indices: Annotated[str | None, _FILE] = None
+    """The compressed copy of `file` that fedmix keeps in its place. Do not write it yourself."""
     clients: int = Field(20, ge=1, le=1_000_000)
     """The number of clients; in a sites run, how many sites to expect."""
     classes_per_client: Annotated[int, Only("partition.kind", "classes")] = Field(2, ge=1)
@@ -39,5 +46,7 @@ class Partition(Section):
                 f"clients_per_round ({experiment.clients_per_round}) is more than "
                 f"partition.clients ({self.clients})"
             )
+        if self.kind == "file" and not (self.file or self.indices):
+            yield 'partition.kind = "file" needs partition.file'
         if self.max_records and self.min_records > self.max_records:
             yield "partition.min_records is more than partition.max_records"

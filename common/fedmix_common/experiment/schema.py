@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, PrivateAttr, model_validator
 from pydantic.fields import FieldInfo
 
 from fedmix_common.experiment.data import Data
+from fedmix_common.experiment.indices import label_of
 from fedmix_common.experiment.learning import MEAN_METHODS, Means, Method, Model, Personal, Train
 from fedmix_common.experiment.partition import Partition
 from fedmix_common.experiment.rounds import Aggregate, Sites
@@ -36,7 +37,7 @@ class Experiment(Section):
     """Every value that decides a run's result. Tables may be given as dicts."""
 
     seed: int = Field(0, ge=0, lt=2**63)
-    """Decides the partition, the cohorts, the initial weights and every other draw."""
+    """Decides the cohorts, the initial weights, by default the partition, and every other draw."""
     rounds: int = Field(50, ge=1, le=10_000_000)
     """Raise it to extend a finished run."""
     evaluate_every: int = Field(1, ge=1)
@@ -59,6 +60,10 @@ class Experiment(Section):
     @property
     def is_sites_run(self) -> bool:
         return self.data.source == "sites"
+
+    @property
+    def partition_seed(self) -> int:
+        return self.seed if self.partition.seed is None else self.partition.seed
 
     @property
     def shares_means(self) -> bool:
@@ -90,10 +95,15 @@ class Experiment(Section):
             return self.unmet_condition(mark.key) if is_met else mark
         return None
 
-    def resolved(self) -> dict[str, Any]:
-        """Every key that applies and has a value, by its dotted name."""
+    def resolved(self, *, whole: bool = False) -> dict[str, Any]:
+        """Every key that applies and has a value, by its dotted name.
+
+        A partition file is given by its name and hash, unless the result must be `whole` to load.
+        """
         tables = self.model_dump(mode="json")
         values = {key: _look_up(tables, key) for key in KEYS if not self.unmet_condition(key)}
+        if self.partition.indices and not whole:
+            values["partition.indices"] = label_of(self.partition.indices)
         return spread_options({key: value for key, value in values.items() if value is not None})
 
     def given(self) -> dict[str, Any]:
@@ -120,7 +130,9 @@ class Experiment(Section):
         self._default("clients_per_round", clients if self.is_sites_run else min(10, clients))
         if self.is_sites_run:
             self._default("sites.quorum", clients)
-        if self.data.group:
+        if self.partition.file or self.partition.indices:
+            self._default("partition.kind", "file")
+        elif self.data.group:
             self._default("partition.kind", "natural")
         if self.method.name == "fedprox":
             self._default("method.mu", 0.1)

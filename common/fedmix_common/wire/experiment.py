@@ -5,7 +5,7 @@ from typing import Any
 
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
-from fedmix_common.experiment.loading import from_keys
+from fedmix_common.experiment.loading import PATH_KEYS, from_keys
 
 
 def encode_experiment(experiment: Experiment) -> str:
@@ -24,9 +24,9 @@ def decode_experiment(text: str) -> Experiment:
 
 
 def _without_paths(experiment: Experiment) -> dict[str, Any]:
-    values = experiment.resolved()
-    values.pop("data.path", None)
-    values.pop("model.weights", None)
+    values = experiment.resolved(whole=True)
+    for key in PATH_KEYS:
+        values.pop(key, None)
     if experiment.model.is_custom:
         values["model.name"] = "custom"
     if experiment.method.is_custom:

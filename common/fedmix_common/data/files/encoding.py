@@ -1,4 +1,4 @@
-"""Contents as the tensors that a schema describes, and their split into training and test rows."""
+"""A data set as the array that a schema describes, and its training and test rows."""
 
 import math
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from fedmix_common.data.files.raw_dataset import Array, RawDataset
 from fedmix_common.data.files.scratch import scratch_array
+from fedmix_common.data.holdout import hold_out
 from fedmix_common.data.partitions import grouped
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import WINDOW
@@ -33,10 +34,6 @@ def split_rows(
     gap = 0
     if contents.inputs.kind == "text" and contents.owners:
         # Windows overlap, so only the end of each text, past a gap, is unseen.
-        order, strata, gap = np.arange(len(contents)), contents.owners.codes, WINDOW
-    train, test = [], []
-    for rows in (order[members] for members in grouped(strata[order])):
-        kept = max(1, round((1 - share) * len(rows)))
-        train.append(rows[:kept])
-        test.append(rows[kept + gap :])
-    return np.concatenate(train), np.concatenate(test)
+        order, strata, gap = np.arange(len(contents)), contents.owners.codes, WINDOW + 1
+    groups = (order[members] for members in grouped(strata[order]))
+    return hold_out(groups, share, gap, round_up=False)

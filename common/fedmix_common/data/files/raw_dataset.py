@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmix_common import limits
+from fedmix_common.data.corpus import positions_of
 from fedmix_common.data.names import distinct, positions
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
@@ -110,6 +112,7 @@ class RawDataset:
     source: str = "the data"  # for messages
     files: Sequence[str] = ()  # where the source is a folder
     label_files: Sequence[Path] = ()  # tables that gave images their labels
+    labelled_rows: Sequence[Array] = ()  # of each table, which of its rows became records
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -119,6 +122,17 @@ class RawDataset:
         if self.labels is None:
             raise InputError(f"{self.source} has no labels.")
         return self.labels
+
+    @property
+    def positions(self) -> Array:
+        """Each record's place among the training records, or -1. A skipped row keeps its place."""
+        is_training = np.ones(len(self), bool) if self.is_test is None else ~self.is_test
+        positions, tables = positions_of(is_training), self.labelled_rows
+        if tables:
+            firsts = np.cumsum([0, *(rows.sum() for rows in tables[:-1])])
+            training_tables = list(compress(tables, is_training[firsts]))
+            positions[is_training] = np.flatnonzero(np.concatenate(training_tables))
+        return positions
 
     @cached_property
     def digest(self) -> str:

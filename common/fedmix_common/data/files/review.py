@@ -64,6 +64,7 @@ def table_dataset(
         )
     key, labels, owners = _label_key(first, request, problems), None, None
     group = _column(first, data.group, "data.group") if data.group else ""
+    all_rows = [sheet.rows for sheet in sheets]
     if key:
         labels = _labels(sheets, key, request, problems)
     if group:
@@ -73,7 +74,10 @@ def table_dataset(
     if has_inputs and request.schema is None:
         _review_inputs(table, problems)
     problems.refuse()
-    return RawDataset(table, labels, [*map(len, sheets)], owners, first.names[key])
+    kept = [np.isin(rows, sheet.rows) for rows, sheet in zip(all_rows, sheets, strict=True)]
+    return RawDataset(
+        table, labels, [*map(len, sheets)], owners, first.names[key], labelled_rows=kept
+    )
 
 
 def _alike(sheets: list[RawTable], request: Request, problems: Problems) -> list[RawTable]:

@@ -1,13 +1,14 @@
 """A user's files as a benchmark's training and test records, decoded once for all workers."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from fedmix_common.data.agreement import agree
 from fedmix_common.data.cache import files_key, open_array, open_tensor
+from fedmix_common.data.corpus import Corpus, Owners, listed_rows
 from fedmix_common.data.files.describing import measure, outline, own_schema, with_scales
 from fedmix_common.data.files.encoding import encode, split_rows
 from fedmix_common.data.files.listing import list_files
@@ -15,29 +16,24 @@ from fedmix_common.data.files.notices import cached_with_notices
 from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Request
 from fedmix_common.data.files.scratch import require_space
 from fedmix_common.data.files.sources import read_dataset, within_memory
-from fedmix_common.data.records import Records
+from fedmix_common.data.holdout import around_listed
+from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
+from fedmix_common.data.windows import WINDOW
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.indices import label_of
 from fedmix_common.seeds import random_for
 
 
-@dataclass(frozen=True)
-class SplitFiles:
-    schema: DataSchema
-    train: Records
-    test: Records
-    owners: np.ndarray | None  # each training record's owner, by name
-    digest: str  # of the content and its split, the same on any machine
-
-
-def read_for_benchmark(experiment: Experiment, path: Path) -> SplitFiles:
+def read_for_benchmark(experiment: Experiment, path: Path) -> Corpus:
     try:
         files = list_files(path) if path.is_dir() else [path]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     settings = experiment.data.model_dump_json(exclude={"path", "validation", "test_records"})
-    key = f"files/{experiment.seed}/{settings}/{files_key(files)}"
+    listing = label_of(experiment.partition.indices or "")
+    key = f"files/{experiment.partition_seed}/{listing}/{settings}/{files_key(files)}"
     with within_memory(path):
         folder = cached_with_notices(key, lambda folder: _build(experiment, path, folder))
     facts = json.loads((folder / "facts.json").read_text())
@@ -45,11 +41,13 @@ def read_for_benchmark(experiment: Experiment, path: Path) -> SplitFiles:
     schema = DataSchema.model_validate(facts["schema"])
     if experiment.means.epsilon is not None:
         schema.limits()
-    owners = None
-    if facts["owners"]:
-        owners = np.array(facts["owners"], object)[open_array(folder / "owners.npy")]
-    train, test = slice(facts["train"]), slice(facts["train"], None)
-    return SplitFiles(schema, records.take(train), records.take(test), owners, facts["digest"])
+    owners = Owners(facts["owners"], open_array(folder / "owners.npy")) if facts["owners"] else None
+    positions = open_array(folder / "positions.npy")
+    train, test = records.take(slice(len(positions))), records.take(slice(len(positions), None))
+    test_set = Subset(test, torch.arange(len(test)))
+    return Corpus(
+        schema, train, np.arange(len(train)), test_set, facts["digest"], positions, owners
+    )
 
 
 def _build(experiment: Experiment, path: Path, folder: Path) -> None:
@@ -62,8 +60,13 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
         raise InputError(
             f"Training needs two classes, but {path} holds only {labels.names[0]!r}.{advice}"
         )
-    order = random_for(experiment.seed, "holdout").permutation(len(contents))
+    order = random_for(experiment.partition_seed, "holdout").permutation(len(contents))
     train, test = map(np.sort, split_rows(contents, data.holdout, order, (owners or labels).codes))
+    positions = contents.positions
+    if packed := experiment.partition.indices:
+        listed = np.concatenate(list(listed_rows(packed, positions).values()))
+        gap = WINDOW if contents.inputs.kind == "text" else 0
+        train, test = around_listed(listed, train, test, gap)
 
     description = outline(contents, train, 1, data)
     x = encode(contents, own_schema(description, data), keep_missing=True)
@@ -81,12 +84,17 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
         stored[start : start + step] = x[rows[start : start + step]]
     stored.flush()
     np.save(folder / "y.npy", labels.among(schema.classes)[rows])
+    np.save(folder / "positions.npy", positions[train])
+    names: list[str] = []
     if owners:
-        np.save(folder / "owners.npy", owners.codes[train])
+        present, of_row = np.unique(
+            np.array(owners.names, object)[owners.codes[train]], return_inverse=True
+        )
+        names = [str(name) for name in present]
+        np.save(folder / "owners.npy", of_row)
     facts = {
         "schema": schema.model_dump(),
-        "train": len(train),
-        "owners": owners and owners.names,
-        "digest": f"{contents.digest}/{experiment.seed}/{len(train)}",
+        "owners": names,
+        "digest": f"{contents.digest}/{experiment.partition_seed}/{len(train)}",
     }
     (folder / "facts.json").write_text(json.dumps(facts))

@@ -47,13 +47,14 @@ class Windows(Inputs):
 def read_leaf_json(root: Path, files: list[Path], request: Request) -> RawDataset:
     leaf = read_leaf(root)
     inputs: Inputs
-    if leaf.kind == "text":
+    if leaf.is_text:
         inputs, labels = Windows(leaf.x), Named(tuple(SYMBOLS), leaf.y)
     else:
         inputs = Arrays({str(root): leaf.x}, request.data.layout)
         labels = checked_names(
             label_names(leaf.y, None, len(leaf.x), str(root)), str(root), request
         )
+    assert leaf.owners is not None
     users, codes = np.unique(leaf.owners, return_inverse=True)
     is_test = leaf.is_test if leaf.is_test.any() else None
     return RawDataset(inputs, labels, None, Named(tuple(users), codes), is_test=is_test)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fedmix_common.data.cache import files_key
-from fedmix_common.data.corpus import Corpus
-from fedmix_common.data.public.store import Images, cached_images
+from fedmix_common.data.corpus import Corpus, Decoded
+from fedmix_common.data.public.store import cached_images
 from fedmix_common.data.schema import DataSchema
 
 _SCHEMA = DataSchema(
@@ -23,6 +23,6 @@ def read_digits() -> Corpus:
     return cached_images(f"digits/{files_key([file])}", _SCHEMA, lambda: _read(file))
 
 
-def _read(file: Path) -> Images:
+def _read(file: Path) -> Decoded:
     table = np.loadtxt(file, delimiter=",").astype(np.uint8)
-    return Images(table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1], np.zeros(len(table), bool))
+    return Decoded(table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1], np.zeros(len(table), bool))

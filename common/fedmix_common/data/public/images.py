@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from fedmix_common.data.cache import files_key
-from fedmix_common.data.corpus import Corpus
+from fedmix_common.data.corpus import Corpus, Decoded
 from fedmix_common.data.leaf import leaf_files, read_leaf
 from fedmix_common.data.partitions import draw_owners
 from fedmix_common.data.public import originals, parquet
 from fedmix_common.data.public.catalogue import ImageSet
 from fedmix_common.data.public.hub import download
-from fedmix_common.data.public.store import Images, cached_images
+from fedmix_common.data.public.store import cached_images
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
@@ -24,7 +24,7 @@ def read_images(wanted: ImageSet, path: Path | None, experiment: Experiment) -> 
         kind="image", input_shape=wanted.shape, classes=wanted.classes, bounds=(0, 255)
     )
 
-    def cached(files: list[Path], read: Callable[[], Images], part: object = None) -> Corpus:
+    def cached(files: list[Path], read: Callable[[], Decoded], part: object = None) -> Corpus:
         key = f"{wanted.name}/{files_key(files)}/{part}"
         return cached_images(key, schema, lambda: _checked(read(), wanted, path))
 
@@ -35,11 +35,11 @@ def read_images(wanted: ImageSet, path: Path | None, experiment: Experiment) -> 
         owners = None
         if wanted.owner_column and experiment.partition.kind == "natural":
             sizes = parquet.owner_sizes(wanted, files)
-            owners = draw_owners(sizes, experiment.partition, experiment.seed)
+            owners = draw_owners(sizes, experiment.partition, experiment.partition_seed)
         return cached(files, lambda: parquet.read_images(wanted, files, owners), owners)
     train, test = leaf_files(path)
     if train and wanted.owner_column:
-        return cached(train + test, lambda: _read_leaf(path))
+        return cached(train + test, lambda: read_leaf(path))
     other = "LEAF's JSON" if wanted.owner_column else "torchvision's folder"
     raise InputError(
         f"{path} holds no copy of {wanted.name}. Give its Hugging Face Parquet files or {other}, "
@@ -47,16 +47,11 @@ def read_images(wanted: ImageSet, path: Path | None, experiment: Experiment) -> 
     )
 
 
-def _read_leaf(path: Path) -> Images:
-    leaf = read_leaf(path)
-    if leaf.kind != "image":
-        raise InputError(f"{path} does not hold images with 8-bit pixels scaled to [0, 1].")
-    return Images(leaf.x, leaf.y, leaf.is_test, leaf.owners)
-
-
-def _checked(images: Images, wanted: ImageSet, path: Path) -> Images:
+def _checked(images: Decoded, wanted: ImageSet, path: Path) -> Decoded:
     problem = None
-    if images.is_test.all():
+    if images.x.ndim != 4 or images.x.dtype != np.uint8:
+        problem = "it does not hold images with 8-bit pixels scaled to [0, 1]"
+    elif images.is_test.all():
         problem = "it has no training records"
     elif not wanted.owner_column and not images.is_test.any():
         problem = "it has no test records; give the folder with both the train and the test files"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmix_common.data.corpus import Decoded
 from fedmix_common.data.public.catalogue import ImageSet
-from fedmix_common.data.public.store import Images
 from fedmix_common.errors import InputError
 
 _IDX_FILES = [
@@ -34,7 +34,7 @@ def _find_idx(wanted: ImageSet, path: Path) -> list[Path]:
     return _find_all(folders, spellings)
 
 
-def _read_idx(wanted: ImageSet, files: list[Path]) -> Images:
+def _read_idx(wanted: ImageSet, files: list[Path]) -> Decoded:
     train_x, train_y, test_x, test_y = map(_idx_array, files, (3, 1, 3, 1))
     if (len(train_x), len(test_x), train_x.shape[1:]) != (
         len(train_y),
@@ -61,7 +61,7 @@ def _find_binary(wanted: ImageSet, path: Path) -> list[Path]:
     return _find_all([path / _BINARY_FOLDER[wanted.name], path], names)
 
 
-def _read_binary(wanted: ImageSet, files: list[Path]) -> Images:
+def _read_binary(wanted: ImageSet, files: list[Path]) -> Decoded:
     label_bytes = 2 if wanted.name == "cifar100" else 1  # its coarse label comes first
     batches = []
     for file in files:
@@ -71,7 +71,7 @@ def _read_binary(wanted: ImageSet, files: list[Path]) -> Images:
             raise InputError(f"Cannot read {file} as CIFAR. Copy it again. ({error})") from None
     rows = np.concatenate(batches)
     is_test = np.arange(len(rows)) >= len(rows) - len(batches[-1])
-    return Images(rows[:, label_bytes:].reshape(-1, 3, 32, 32), rows[:, label_bytes - 1], is_test)
+    return Decoded(rows[:, label_bytes:].reshape(-1, 3, 32, 32), rows[:, label_bytes - 1], is_test)
 
 
 def _find_python(wanted: ImageSet, path: Path) -> list[Path]:
@@ -80,7 +80,7 @@ def _find_python(wanted: ImageSet, path: Path) -> list[Path]:
     return _find_all([folder], [[batch] for batch in _BATCHES[wanted.name]])
 
 
-def _read_python(wanted: ImageSet, files: list[Path]) -> Images:
+def _read_python(wanted: ImageSet, files: list[Path]) -> Decoded:
     """These are pickles. torchvision opens one only if it has the original's checksum."""
     from torchvision import datasets
 
@@ -107,12 +107,12 @@ def _find_all(folders: list[Path], spellings: list[list[str]]) -> list[Path]:
     return []
 
 
-def _joined(x: np.ndarray, y: np.ndarray, test_x: np.ndarray, test_y: np.ndarray) -> Images:
+def _joined(x: np.ndarray, y: np.ndarray, test_x: np.ndarray, test_y: np.ndarray) -> Decoded:
     is_test = np.arange(len(y) + len(test_y)) >= len(y)
-    return Images(np.concatenate([x, test_x]), np.concatenate([y, test_y]), is_test)
+    return Decoded(np.concatenate([x, test_x]), np.concatenate([y, test_y]), is_test)
 
 
-Layout = tuple[Callable[[ImageSet, Path], list[Path]], Callable[[ImageSet, list[Path]], Images]]
+Layout = tuple[Callable[[ImageSet, Path], list[Path]], Callable[[ImageSet, list[Path]], Decoded]]
 _IDX: list[Layout] = [(_find_idx, _read_idx)]
 _CIFAR: list[Layout] = [(_find_binary, _read_binary), (_find_python, _read_python)]
 LAYOUTS = {"mnist": _IDX, "fashion-mnist": _IDX, "cifar10": _CIFAR, "cifar100": _CIFAR}

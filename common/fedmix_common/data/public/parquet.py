@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from fedmix_common.data.cache import cached_arrays, files_key
+from fedmix_common.data.corpus import Decoded
 from fedmix_common.data.hugging_face import class_names_in
 from fedmix_common.data.public.catalogue import ImageSet
-from fedmix_common.data.public.store import Images
 from fedmix_common.errors import InputError
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
@@ -76,31 +76,37 @@ def owner_sizes(wanted: ImageSet, files: list[Path]) -> dict[str, int]:
     return dict(json.loads((folder / "sizes.json").read_text()))
 
 
-def read_images(wanted: ImageSet, files: list[Path], only_owners: list[str] | None) -> Images:
+def read_images(wanted: ImageSet, files: list[Path], only_owners: list[str] | None) -> Decoded:
     import pyarrow.compute
 
     columns = [wanted.image_column, wanted.label_column, *filter(None, [wanted.owner_column])]
     pixels = bytearray()
-    labels, owners, in_test = [], [], []
+    labels, owners = [], []
+    positions: list[int] = []
+    seen = 0  # training records, drawn or not
     for file in files:
         _check_classes(wanted, file)
         for batch in batches(file, columns):
+            places = np.full(len(batch), -1) if is_test(file) else seen + np.arange(len(batch))
+            seen += 0 if is_test(file) else len(batch)
             if wanted.owner_column:
                 names = batch[wanted.owner_column].cast("string")
                 if only_owners is not None and not is_test(file):
                     drawn = pyarrow.compute.is_in(names, pyarrow.array(only_owners))
                     batch, names = batch.filter(drawn), names.filter(drawn)
+                    places = places[np.asarray(drawn)]
                 owners += names.to_pylist()
             for cell in batch[wanted.image_column].to_pylist():
                 pixels += _decode(cell, wanted, file)
             labels += batch[wanted.label_column].to_pylist()
-            in_test += [is_test(file)] * len(batch)
+            positions += places.tolist()
     channels, height, width = wanted.shape
-    return Images(
+    return Decoded(
         np.frombuffer(pixels, np.uint8).reshape(-1, height, width, channels).transpose(0, 3, 1, 2),
         np.array(labels),
-        np.array(in_test, bool),
+        np.array(positions) < 0,
         np.array(owners, object) if wanted.owner_column else None,
+        np.array(positions, np.int64),
     )
 
 

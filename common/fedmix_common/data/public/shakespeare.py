@@ -118,11 +118,17 @@ def _save(folder: Path, texts: dict[str, Text]) -> None:
     tokens = np.concatenate([texts[name].tokens for name in names])
     side = np.full(len(tokens), UNUSED, np.int8)  # a window that spans two roles is no record
     owner = np.empty(len(tokens), np.int32)
-    start = 0
+    starts, start = {}, 0
     for index, name in enumerate(names):
         text = texts[name]
         side[start + text.train], side[start + text.test] = TRAIN, TEST
         owner[start : start + len(text.tokens)] = index
+        starts[name] = start
         start += len(text.tokens)
+    in_order = np.concatenate(
+        [starts[name] + texts[name].train for name in texts if name in starts]
+    )
+    positions = np.full(len(tokens) - WINDOW, -1)
+    positions[in_order] = np.arange(len(in_order))
     y = tokens[WINDOW:].astype(np.int64)
-    save_corpus(folder, names, x=tokens, y=y, side=side[:-WINDOW], owner=owner[:-WINDOW])
+    save_corpus(folder, names, positions, x=tokens, y=y, side=side[:-WINDOW], owner=owner[:-WINDOW])

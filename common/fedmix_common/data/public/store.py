@@ -3,37 +3,29 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from fedmix_common.data.cache import cached_arrays, open_array, open_tensor
-from fedmix_common.data.corpus import Corpus, Owners
+from fedmix_common.data.corpus import Corpus, Decoded, Owners, positions_of
 from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 
 TRAIN, TEST, UNUSED = 0, 1, 2
 
 
-@dataclass(frozen=True)
-class Images:
-    """What a reader returns."""
-
-    x: np.ndarray  # uint8, (records, channels, height, width)
-    y: np.ndarray
-    is_test: np.ndarray
-    owners: np.ndarray | None = None  # a name for each record
-
-
-def cached_images(key: str, schema: DataSchema, read: Callable[[], Images]) -> Corpus:
+def cached_images(key: str, schema: DataSchema, read: Callable[[], Decoded]) -> Corpus:
     folder = cached_arrays(key, lambda folder: _save_images(folder, read()))
     return open_corpus(folder, schema, open_tensor(folder / "x.npy"))
 
 
-def save_corpus(folder: Path, owner_names: list[str], **arrays: np.ndarray) -> None:
+def save_corpus(
+    folder: Path, owner_names: list[str], positions: np.ndarray, **arrays: np.ndarray
+) -> None:
     """Store `x`, and for each record its label `y`, its `side` and its `owner`."""
+    np.save(folder / "positions.npy", positions)  # not hashed: copies differ in their order
     digest = hashlib.sha256(json.dumps(owner_names).encode())
     for name, array in sorted(arrays.items()):
         np.save(folder / f"{name}.npy", array)
@@ -53,12 +45,13 @@ def open_corpus(folder: Path, schema: DataSchema, x: torch.Tensor) -> Corpus:
         np.flatnonzero(side == TRAIN),
         test or None,
         about["digest"],
+        open_array(folder / "positions.npy"),
         Owners(about["owners"], open_array(folder / "owner.npy")) if about["owners"] else None,
         open_array(folder / "moments.npy") if schema.kind == "image" else None,
     )
 
 
-def _save_images(folder: Path, images: Images) -> None:
+def _save_images(folder: Path, images: Decoded) -> None:
     names, owner = [], np.zeros(len(images.y), np.int32)
     if images.owners is not None:
         names = sorted(set(images.owners))
@@ -69,9 +62,11 @@ def _save_images(folder: Path, images: Images) -> None:
     hashes = np.array([hashlib.sha256(image.tobytes()).digest() for image in images.x])
     order = np.lexsort((images.y, hashes, owner, images.is_test))
     x = images.x[order]
+    positions = positions_of(~images.is_test) if images.positions is None else images.positions
     save_corpus(
         folder,
         names,
+        positions[order],
         x=x,
         y=images.y[order].astype(np.int64),
         side=np.where(images.is_test[order], TEST, TRAIN).astype(np.int8),
