@@ -52,9 +52,8 @@ def evaluate(
     from fedmix import inference
 
     show_log()
-    score = inference.evaluate(
-        run_dir, path, model, settings=options.reading_keys(settings), client=client
-    )
+    keys = options.keys_from(settings)
+    score = inference.evaluate(run_dir, path, model, settings=keys, client=client)
     print(
         f"accuracy {score.accuracy:.4f} ({score.correct} of {score.records}), loss {score.loss:.4f}"
     )
@@ -71,7 +70,6 @@ def predict(
     from fedmix import inference
 
     show_log()
-    rows = inference.predict(
-        run_dir, path, model, settings=options.reading_keys(settings), client=client
-    )
+    keys = options.keys_from(settings)
+    rows = inference.predict(run_dir, path, model, settings=keys, client=client)
     inference.write_predictions(rows, sys.stdout)

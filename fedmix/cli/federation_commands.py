@@ -5,10 +5,11 @@ import os
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+import fedmix
 from fedmix.cli import options
 from fedmix.cli.console import outlive_terminal, progress_view, show_log
 from fedmix.cli.result import print_result
@@ -32,24 +33,8 @@ def run(
     tensorboard: options.TensorBoard = False,
 ) -> None:
     """Run a coordinator and its workers on this machine."""
-    resolved, folder = options.run_of(experiment, settings, out)
-    outlive_terminal()
-    show_log()
-    with progress_view(resolved.rounds) as callbacks:
-        from fedmix import running
-
-        result = running.run(
-            resolved,
-            out=folder,
-            workers=workers,
-            threads=threads,
-            device=device,
-            ray=ray,
-            monitor=monitor,
-            tensorboard=tensorboard,
-            **callbacks,
-        )
-    print_result(result)
+    where = {"workers": workers, "threads": threads, "device": device, "ray": ray}
+    _coordinate("run", experiment, settings, out, monitor=monitor, tensorboard=tensorboard, **where)
 
 
 def server(
@@ -77,25 +62,31 @@ def server(
     tensorboard: options.TensorBoard = False,
 ) -> None:
     """Coordinate a run for workers that join with its invite."""
-    resolved, folder = options.run_of(experiment, settings, out)
+    _coordinate(
+        *("serve", experiment, settings, out),
+        listen=listen,
+        advertise=advertise,
+        secrets=secrets,
+        certificates=certificates,
+        device=device,
+        threads=threads,
+        monitor=monitor,
+        tensorboard=tensorboard,
+    )
+
+
+def _coordinate(
+    function: str, source: str, settings: list[str] | None, out: Path | None, **given: Any
+) -> None:
+    """Call `fedmix.run` or `fedmix.serve`. The view is up while their module imports torch."""
+    from fedmix_server.storage.header import as_stored, default_folder
+
+    folder = out or default_folder(source)
+    experiment = as_stored(options.experiment_from(source, settings), folder)
     outlive_terminal()
     show_log()
-    with progress_view(resolved.rounds) as callbacks:
-        from fedmix import hosting
-
-        result = hosting.serve(
-            resolved,
-            out=folder,
-            listen=listen,
-            advertise=advertise,
-            secrets=secrets,
-            certificates=certificates,
-            device=device,
-            threads=threads,
-            monitor=monitor,
-            tensorboard=tensorboard,
-            **callbacks,
-        )
+    with progress_view(experiment.rounds) as callbacks:
+        result = getattr(fedmix, function)(experiment, out=folder, **given, **callbacks)
     print_result(result)
 
 

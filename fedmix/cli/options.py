@@ -43,20 +43,12 @@ SiteData = Annotated[Path | None, Option(metavar="PATH", help="This site's own r
 
 
 def experiment_from(source: str, settings: list[str] | None) -> "Experiment":
-    from fedmix_common.experiment import load_experiment, parse_settings
+    from fedmix_common.experiment import load_experiment
 
-    return load_experiment(source, parse_settings(settings or ()))
-
-
-def run_of(source: str, settings: list[str] | None, out: Path | None) -> tuple["Experiment", Path]:
-    """The experiment as it goes on in its run folder, and that folder."""
-    from fedmix_server.storage.header import as_stored, default_folder
-
-    folder = out or default_folder(source)
-    return as_stored(experiment_from(source, settings), folder), folder
+    return load_experiment(source, keys_from(settings))
 
 
-def reading_keys(settings: list[str] | None) -> dict[str, Any]:
+def keys_from(settings: list[str] | None) -> dict[str, Any]:
     from fedmix_common.experiment import parse_settings
 
     return parse_settings(settings or ())

@@ -38,9 +38,8 @@ def sweep(
 ) -> None:
     """Run methods x settings x seeds from one file, and print a table of the results."""
     from fedmix.sweep.spec import load_sweep
-    from fedmix_common.experiment import parse_settings
 
-    plan = load_sweep(file, parse_settings(settings or ()))
+    plan = load_sweep(file, options.keys_from(settings))
     folder = out or Path("runs") / file.stem
     show_log()
     from fedmix.sweep.outcome import with_stored_defaults

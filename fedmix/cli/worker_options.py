@@ -93,5 +93,5 @@ def worker_plan(
         *(invite, server, data, benchmark_data, name, model, "auto", threads, policy, wait),
         method=method,
         await_extension=await_extension,
-        settings=options.reading_keys(settings),
+        settings=options.keys_from(settings),
     )

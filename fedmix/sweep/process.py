@@ -1,14 +1,19 @@
-"""One cell, as a `fedmix run` process that never outlives its starter."""
+"""A sweep's cells on this machine, each a `fedmix run` process that never outlives its starter."""
 
 import os
 import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from fedmix.sweep.spec import Cell
+from fedmix_common.devices import count_slots
 from fedmix_common.errors import DivergedError
+from fedmix_common.experiment.loading import to_toml
+from fedmix_common.gpus import pinned_to
 from fedmix_common.storage import write_atomically
 
 LOG_FILE = "run.log"
@@ -68,3 +73,19 @@ class RunProcess:
             return message.decode(errors="replace").strip()
         hint = " The system may have run out of memory." if code == -9 else ""
         return f"The run stopped with exit code {code}.{hint}"
+
+
+@dataclass(frozen=True)
+class LocalRunner:
+    gpus: list[str]
+    workers: int  # of each run
+
+    def slots(self) -> int:
+        return count_slots("auto", len(self.gpus), self.workers)
+
+    def start(self, cell: Cell, folder: Path, slot: int) -> RunProcess:
+        experiment = to_toml(cell.experiment)
+        if not self.gpus:
+            return RunProcess(experiment, folder, "cpu", self.workers)
+        pinned = pinned_to(self.gpus[slot % len(self.gpus)])
+        return RunProcess(experiment, folder, "cuda", self.workers, pinned)

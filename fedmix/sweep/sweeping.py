@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedmix.launch.ray_cluster import connected, demand_for, warn_of_unusable_gpu
-from fedmix.sweep.local import LocalRunner
+from fedmix.sweep.process import LocalRunner
 from fedmix.sweep.schedule import Runner, pending_cells, run_cells, try_inputs
 from fedmix.sweep.spec import Sweep
 from fedmix.sweep.table import Table

@@ -12,9 +12,8 @@ from typer.testing import CliRunner
 from fedmix.cli import app
 from fedmix.launch.ray_cluster import Demand, demand_for
 from fedmix.launch.user_files import pack_user_files
-from fedmix.sweep import local
 from fedmix.sweep.outcome import read_outcome
-from fedmix.sweep.process import RunProcess
+from fedmix.sweep.process import LocalRunner, RunProcess
 from fedmix.sweep.schedule import run_cells
 from fedmix.sweep.spec import load_sweep
 from fedmix.sweep.sweeping import run_sweep
@@ -142,9 +141,9 @@ def test_each_gpu_has_one_run_at_a_time(write, tmp_path, monkeypatch):
         def close(self):
             busy.remove(self.gpu)
 
-    monkeypatch.setattr(local, "RunProcess", FakeRun)
+    monkeypatch.setattr("fedmix.sweep.process.RunProcess", FakeRun)
     cells = load_sweep(write('methods = ["fedavg"]\nseeds = [0, 1, 2, 3, 4]')).cells
-    run_cells(cells, tmp_path, local.LocalRunner(["5", "7"], workers=1))
+    run_cells(cells, tmp_path, LocalRunner(["5", "7"], workers=1))
     assert (used, busy) == (["5", "7", "7", "7", "5"], set())
 
 
