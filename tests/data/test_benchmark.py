@@ -9,7 +9,7 @@ from support.public_sets import contents, expected, load
 
 
 def training_rows(benchmark):
-    return torch.cat([share.rows for share in benchmark.clients.values()])
+    return torch.cat([subset.rows for subset in benchmark.clients.values()])
 
 
 def test_the_demo_splits_all_of_scikit_learns_digits():
@@ -19,7 +19,9 @@ def test_the_demo_splits_all_of_scikit_learns_digits():
     x, y = load_digits(return_X_y=True)
     assert contents(benchmark.test, *benchmark.clients.values()) == expected(x.astype(np.uint8), y)
     assert list(benchmark.clients) == [f"client-{index}" for index in range(20)]
-    assert {len(share.take(slice(None)).y.unique()) for share in benchmark.clients.values()} == {2}
+    assert {len(subset.take(slice(None)).y.unique()) for subset in benchmark.clients.values()} == {
+        2
+    }
     held_out = benchmark.test.take(slice(None)).y.bincount().numpy()
     assert np.abs(held_out - 0.2 * np.bincount(y)).max() < 1
     assert (benchmark.schema.input_shape, benchmark.schema.bounds) == ((1, 8, 8), (0, 16))
@@ -34,7 +36,7 @@ def test_validation_replaces_the_test_set_and_never_touches_it():
 
 def test_statistics_come_from_the_clients_records_alone():
     benchmark = load("digits", None, data={"validation": 0.5}, records_per_client=15)
-    assert [len(share) for share in benchmark.clients.values()] == [15, 15]
+    assert [len(subset) for subset in benchmark.clients.values()] == [15, 15]
     x = benchmark.test.records.x[training_rows(benchmark)].double()
     assert benchmark.schema.mean == pytest.approx([x.mean().item()], abs=1e-12)
     assert benchmark.schema.std == pytest.approx([x.std(correction=0).item()], abs=1e-12)

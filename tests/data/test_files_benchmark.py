@@ -22,7 +22,7 @@ def test_each_owner_is_a_client_with_a_short_id(table):
     benchmark = load("files", table, data=TABLE, kind="natural", clients=3)
     assert "north" in benchmark.clients
     assert max(map(len, benchmark.clients)) == 64
-    doses = [share.take(slice(None)).x.floor().unique() for share in benchmark.clients.values()]
+    doses = [subset.take(slice(None)).x.floor().unique() for subset in benchmark.clients.values()]
     assert sorted(dose.tolist() for dose in doses) == [[0], [1], [2]]
 
 
@@ -45,7 +45,7 @@ def test_validation_text_keeps_the_gap(tmp_path):
     write_leaf(tmp_path / "text.json", {"author": windows(text)})
     benchmark = load("files", tmp_path, data={"validation": 0.25}, kind="natural", clients=1)
 
-    def starts(share):
-        return [text.index("".join(SYMBOLS[token] for token in x)) for x, _ in contents(share)]
+    def starts(subset):
+        return [text.index("".join(SYMBOLS[token] for token in x)) for x, _ in contents(subset)]
 
     assert min(starts(benchmark.test)) == max(starts(benchmark.clients["author"])) + 80

@@ -148,9 +148,9 @@ def test_femnist_tests_the_drawn_writers_on_their_own_tenth_and_decodes_no_other
     first = load("femnist", file, data={"holdout": 0.1}, kind="natural", clients=3)
     held_out = set(contents(first.test))
     assert len(held_out) == 6
-    for name, share in first.clients.items():
+    for name, subset in first.clients.items():
         own = set(expected(x[writers == name], y[writers == name]))
-        assert (len(share), set(contents(share))) == (18, own - held_out)
+        assert (len(subset), set(contents(subset))) == (18, own - held_out)
 
     cells = [cell if who in first.clients else b"?" for cell, who in zip(x, writers, strict=True)]
     write_parquet(file, cells, y, FEMNIST_COLUMNS, writer_id=writers)
@@ -170,7 +170,7 @@ def test_femnist_from_leaf_keeps_leafs_split_for_the_drawn_writers(tmp_path):
         write_leaf(tmp_path / split / "all_data.json", lists)
     benchmark = load("femnist", tmp_path, kind="natural")
     assert len(benchmark.clients) == 2
-    for name, share in benchmark.clients.items():
-        assert contents(share) == expected(*parts["train"][name])
+    for name, subset in benchmark.clients.items():
+        assert contents(subset) == expected(*parts["train"][name])
     tests = [record for name in benchmark.clients for record in expected(*parts["test"][name])]
     assert contents(benchmark.test) == sorted(tests)

@@ -20,7 +20,7 @@ def sizes(benchmark):
 
 
 def classes_held(benchmark):
-    return {len(share.records.y[share.rows].unique()) for share in benchmark.clients.values()}
+    return {len(subset.records.y[subset.rows].unique()) for subset in benchmark.clients.values()}
 
 
 def test_cifar10_has_the_published_size_and_channel_means():
@@ -50,9 +50,9 @@ def test_femnist_from_leaf():
 def test_no_shakespeare_passage_is_on_both_sides(folder, clients):
     benchmark = load("shakespeare", folder, clients)
 
-    def passages(share):
-        return {row.tobytes() for row in share.take(slice(None)).x[:, :60].numpy()}
+    def passages(subset):
+        return {row.tobytes() for row in subset.take(slice(None)).x[:, :60].numpy()}
 
     tested = passages(benchmark.test)
     assert len(tested) > 3000
-    assert not any(tested & passages(share) for share in benchmark.clients.values())
+    assert not any(tested & passages(subset) for subset in benchmark.clients.values())

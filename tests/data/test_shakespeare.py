@@ -26,9 +26,9 @@ def spelled(tokens):
     return "".join(SYMBOLS[token] for token in tokens)
 
 
-def passages(share):
+def passages(subset):
     """Each record's window and its next symbol."""
-    records = share.take(slice(None))
+    records = subset.take(slice(None))
     return [spelled([*x, y]) for x, y in zip(records.x.tolist(), records.y.tolist(), strict=True)]
 
 
@@ -48,7 +48,7 @@ def roles(tmp_path):
 def test_each_role_is_split_in_order_with_leafs_gap(roles):
     benchmark = load_roles(roles)
     assert len(benchmark.schema.classes) == 80
-    assert {name: passages(share) for name, share in benchmark.clients.items()} == {
+    assert {name: passages(subset) for name, subset in benchmark.clients.items()} == {
         "FOOL": between("FOOL", 0, 900),
         "LEAR": between("LEAR", 0, 1800),
         "PAGE": between("PAGE", 0, 9),

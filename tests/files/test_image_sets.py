@@ -113,8 +113,8 @@ def test_sites_and_predictions_share_one_scale(tmp_path):
     for name, step in {"dim": 10, "bright": 20}.items():
         sites[name].prepare(schema)
         predicted = read_unlabelled(tmp_path / name / "a/0.png", run.data, schema)[1]
-        for share in (sites[name].train, predicted):
-            np.testing.assert_allclose(share.records.x[0, 0] * 257, RAMP * step, rtol=1e-6)
+        for subset in (sites[name].train, predicted):
+            np.testing.assert_allclose(subset.records.x[0, 0] * 257, RAMP * step, rtol=1e-6)
     save(tmp_path / "photos", *(f"{c}/{n}.png" for c in "ab" for n in range(10)))
     with pytest.raises(InputError, match=r"data\.bit_depth"):
         read_labelled(tmp_path / "photos", run, schema)

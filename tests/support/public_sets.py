@@ -60,9 +60,9 @@ def windows(text):
     return [text[start : start + 80] for start in range(len(text) - 80)], list(text[80:])
 
 
-def contents(*shares):
-    """The records of the shares, in a form that can be compared."""
-    taken = [share.take(slice(None)) for share in shares]
+def contents(*subsets):
+    """The records of the subsets, in a form that can be compared."""
+    taken = [subset.take(slice(None)) for subset in subsets]
     pairs = (zip(part.x.numpy(), part.y.tolist(), strict=True) for part in taken)
     return sorted((x.tobytes(), y) for part in pairs for x, y in part)
 

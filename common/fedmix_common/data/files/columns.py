@@ -61,11 +61,11 @@ def named(columns: Sequence[pa.ChunkedArray], request: Request) -> Named:
     return names.take(pc.index_in(cells, values).to_numpy())
 
 
-def check_names(sheet: RawTable, key: str, request: Request) -> None:
+def check_names(table: RawTable, key: str, request: Request) -> None:
     """Refuse cells that would wrongly become a class, category or owner, or wrongly share one."""
-    values = sheet.texts(key).drop_null().unique().to_pylist()
+    values = table.texts(key).drop_null().unique().to_pylist()
     if errors := [value for value in values if _SPREADSHEET_ERROR.fullmatch(value)]:
-        faulty = pc.is_in(sheet.cells[key], pa.array(errors)).to_numpy()
+        faulty = pc.is_in(table.cells[key], pa.array(errors)).to_numpy()
         problem = "is a formula's error. Correct it, or count it as empty."
-        raise sheet.error(key, faulty, problem, missing=errors)
-    check_spellings(values, f"{sheet.source}, column {sheet.names[key]!r}", request)
+        raise table.error(key, faulty, problem, missing=errors)
+    check_spellings(values, f"{table.source}, column {table.names[key]!r}", request)

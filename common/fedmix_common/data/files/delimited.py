@@ -27,10 +27,10 @@ _BLOCK = 2**20
 
 
 def read_delimited(root: Path, files: list[Path], request: Request) -> RawDataset:
-    return read_tables(read_sheet, files, request)
+    return read_tables(read_table, files, request)
 
 
-def read_sheet(file: Path, data: Data) -> RawTable:
+def read_table(file: Path, data: Data) -> RawTable:
     pieces = _pieces(file, data)
     lines = list(islice(pieces, SAMPLE_ROWS))
     try:

@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from fedmix_common.data.files.tables import Table
 
 
-def outline(contents: RawDataset, train: Array, floor: int, data: Data) -> SiteDescription:
+def outline(dataset: RawDataset, train: Array, floor: int, data: Data) -> SiteDescription:
     """The layout, and the names that at least `floor` records hold. It has no scales yet."""
-    inputs, counts = contents.inputs, contents.known_labels.counts()
+    inputs, counts = dataset.inputs, dataset.known_labels.counts()
     if overlong := [name for name in counts if len(name) > MAX_NAME_LENGTH]:
         raise InputError(
-            f"{contents.source}: the name of class {listed(overlong)} is past the limit of "
+            f"{dataset.source}: the name of class {listed(overlong)} is past the limit of "
             f"{MAX_NAME_LENGTH} characters. Shorten it."
         )
     is_table = not inputs.shape
@@ -42,12 +42,12 @@ def outline(contents: RawDataset, train: Array, floor: int, data: Data) -> SiteD
             records=len(train),
             classes=tuple(n for n in counts if counts[n] >= floor or inputs.kind == "text"),
             columns=tuple(_columns(cast("Table", inputs), train, floor, data) if is_table else ()),
-            label=contents.label_column if is_table else None,
+            label=dataset.label_column if is_table else None,
         )
     except ValidationError as error:
         problem = error.errors()[0]
         where = " ".join(map(str, problem["loc"]))
-        raise InputError(f"{contents.source} is past a limit: {where} {problem['msg']}.") from None
+        raise InputError(f"{dataset.source} is past a limit: {where} {problem['msg']}.") from None
 
 
 def own_schema(site: SiteDescription, data: Data, *, declared: bool = False) -> DataSchema:

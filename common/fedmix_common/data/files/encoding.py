@@ -12,28 +12,28 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import WINDOW
 
 
-def encode(contents: RawDataset, schema: DataSchema, *, keep_missing: bool = False) -> Array:
+def encode(dataset: RawDataset, schema: DataSchema, *, keep_missing: bool = False) -> Array:
     """All inputs in stored units. An empty cell becomes its column's mean, or stays NaN."""
     if keep_missing:
         schema = schema.model_copy(update={"mean": (math.nan,)})
-    is_bytes = (contents.inputs.pixels and not schema.deep) or contents.inputs.kind == "text"
-    x = scratch_array((len(contents), *schema.input_shape), np.uint8 if is_bytes else np.float32)
+    is_bytes = (dataset.inputs.pixels and not schema.deep) or dataset.inputs.kind == "text"
+    x = scratch_array((len(dataset), *schema.input_shape), np.uint8 if is_bytes else np.float32)
     start = 0
-    for batch in contents.inputs.batches(schema):
+    for batch in dataset.inputs.batches(schema):
         x[start : start + len(batch)] = batch
         start += len(batch)
     return np.asarray(x)
 
 
 def split_rows(
-    contents: RawDataset, share: float, order: Array, strata: Array
+    dataset: RawDataset, share: float, order: Array, strata: Array
 ) -> tuple[Array, Array]:
     """The data's own parts, or else the last `share` of each stratum in `order` for testing."""
-    if contents.is_test is not None:
-        return order[~contents.is_test[order]], order[contents.is_test[order]]
+    if dataset.is_test is not None:
+        return order[~dataset.is_test[order]], order[dataset.is_test[order]]
     gap = 0
-    if contents.inputs.kind == "text" and contents.owners:
+    if dataset.inputs.kind == "text" and dataset.owners:
         # Windows overlap, so only the end of each text, past a gap, is unseen.
-        order, strata, gap = np.arange(len(contents)), contents.owners.codes, WINDOW + 1
+        order, strata, gap = np.arange(len(dataset)), dataset.owners.codes, WINDOW + 1
     groups = (order[members] for members in grouped(strata[order]))
     return hold_out(groups, share, gap, round_up=False)

@@ -28,14 +28,14 @@ def read_images(root: Path, files: list[Path], request: Request) -> RawDataset:
     part_folders = _part_folders(paths)
     parts = [part_folders.get(path[0]) if path else None for path in paths]
     held_out = held_out_files(root, files, parts) if root.is_dir() else None
-    contents = RawDataset(
+    dataset = RawDataset(
         Pictures(len(files), read, request.data.bit_depth),
         None,
         [1] * len(files),
         is_test=np.array(held_out) if held_out else None,
     )
     if not request.labelled:
-        return contents
+        return dataset
     is_vehicle = [[*map(str.lower, path)] == ["train"] for path in paths]
     places = [
         path[1:] if part and not (vehicle and not held_out) else path
@@ -45,9 +45,9 @@ def read_images(root: Path, files: list[Path], request: Request) -> RawDataset:
         from fedmix_common.data.files.image_tables import labelled_by_table
 
         tops = Named.of(place[0] if place else "" for place in places)
-        if labelled := labelled_by_table(contents, root, files, tables, tops, request):
+        if labelled := labelled_by_table(dataset, root, files, tables, tops, request):
             return labelled
-    return replace(contents, labels=_labels(root, files, places, parts, request))
+    return replace(dataset, labels=_labels(root, files, places, parts, request))
 
 
 def _part_folders(paths: list[_Folders]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmix_common.data.files.delimited import read_sheet
+from fedmix_common.data.files.delimited import read_table
 from fedmix_common.data.files.label import label_candidates, question
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.raw_dataset import Array, Named, RawDataset, Request
@@ -20,10 +20,10 @@ from fedmix_common.errors import InputError
 
 
 def labelled_by_table(
-    contents: RawDataset,
+    dataset: RawDataset,
     root: Path,
     files: list[Path],
-    tables: list[Path],
+    table_files: list[Path],
     folders: Named,
     request: Request,
 ) -> RawDataset | None:
@@ -32,21 +32,21 @@ def labelled_by_table(
     is_known = has_folders and not absent(folders.names, request.classes)
     if is_known and not request.data.label:
         return None
-    sheets, images = {}, []
-    for table, sheet in _sheets(tables, request, may_be_notes=has_folders):
-        if found := _named_images(sheet, root, table.parent, files):
+    tables, images = {}, []
+    for file, table in _tables(table_files, request, may_be_notes=has_folders):
+        if found := _named_images(table, root, file.parent, files):
             key, indices = found
             if strays := np.count_nonzero(indices < 0):
-                notice(f"{strays} rows of {table} name no image that is there.")
-            sheet.keep(indices >= 0)
-            sheet.drop(key)
-            sheets[table] = sheet
+                notice(f"{strays} rows of {file} name no image that is there.")
+            table.keep(indices >= 0)
+            table.drop(key)
+            tables[file] = table
             images.append(indices[indices >= 0])
-    if not sheets:
+    if not tables:
         return None
-    first = next(iter(sheets.values()))
+    first = next(iter(tables.values()))
     if has_folders and key_of(request.data.label or "") not in first.names:
-        if all(map(_repeats, sheets.values(), (folders.codes[some] for some in images))):
+        if all(map(_repeats, tables.values(), (folders.codes[some] for some in images))):
             return None
         raise question(
             first,
@@ -55,7 +55,7 @@ def labelled_by_table(
             "the classes, set data.class_level=1. If not,",
         )
     # Every image needs a label, so no row may be skipped.
-    rows = table_dataset([*sheets.values()], request.changed(unlabelled=None), has_inputs=False)
+    rows = table_dataset([*tables.values()], request.changed(unlabelled=None), has_inputs=False)
     image_of_row = np.concatenate(images)
     row_of_image = np.full(len(files), -1)
     row_of_image[image_of_row] = np.arange(len(image_of_row))
@@ -71,30 +71,30 @@ def labelled_by_table(
             "Keep one row for each image."
         )
     return replace(
-        contents,
+        dataset,
         labels=labels,
         owners=rows.owners and rows.owners.take(row_of_image),
         label_column=rows.label_column,
-        label_files=list(sheets),
+        label_files=list(tables),
     )
 
 
-def _sheets(
-    tables: list[Path], request: Request, *, may_be_notes: bool
+def _tables(
+    table_files: list[Path], request: Request, *, may_be_notes: bool
 ) -> Iterator[tuple[Path, RawTable]]:
-    for table in tables:
-        read = read_worksheet if table.suffix.lower() == ".xlsx" else read_sheet
+    for file in table_files:
+        read = read_worksheet if file.suffix.lower() == ".xlsx" else read_table
         with suppress(*[InputError] if may_be_notes else []):
-            yield table, read(table, request.data)
+            yield file, read(file, request.data)
 
 
 def _named_images(
-    sheet: RawTable, root: Path, folder: Path, files: list[Path]
+    table: RawTable, root: Path, folder: Path, files: list[Path]
 ) -> tuple[str, Array] | None:
     """The column that names the most images, and each row's index in `files`, or -1."""
-    best, most = None, min(len(sheet), len(files)) / 2
+    best, most = None, min(len(table), len(files)) / 2
     for index_of in _spellings(root, folder, files):
-        for key, cells in sheet.cells.items():
+        for key, cells in table.cells.items():
             indices = np.array([index_of.get(_plain(cell), -1) for cell in cells.to_pylist()])
             if (count := len(np.unique(indices[indices >= 0]))) > most:
                 best, most = (key, indices), count
@@ -117,10 +117,10 @@ def _plain(path: str) -> str:
     return unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./")
 
 
-def _repeats(sheet: RawTable, folders: Array) -> bool:
+def _repeats(table: RawTable, folders: Array) -> bool:
     """Whether the label column, or any if none is obvious, sorts images as their folders do."""
-    for key in label_candidates(sheet, sheet.data, by_name=True) or sheet.cells:
-        values = sheet.cells[key].to_pylist()
+    for key in label_candidates(table, table.data, by_name=True) or table.cells:
+        values = table.cells[key].to_pylist()
         if len({*zip(values, folders, strict=True)}) == len(set(values)) == len(set(folders)):
             return True
     return False

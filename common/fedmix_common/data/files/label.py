@@ -17,14 +17,14 @@ from fedmix_common.experiment.data import Data
 LABEL_NAMES = ("label", "labels", "class", "target", "outcome", "diagnosis", "y")
 
 
-def label_candidates(sheet: RawTable, data: Data, *, by_name: bool = False) -> list[str]:
+def label_candidates(table: RawTable, data: Data, *, by_name: bool = False) -> list[str]:
     """The columns that look like the label. `y` may also be a coordinate, so it has rivals."""
-    keys = list(sheet.names)
+    keys = list(table.names)
     if by_their_name := [key for key in keys if key in LABEL_NAMES and key != "y"]:
         return by_their_name
     if by_name:
         return []
-    texts = [key for key in keys if numeric_share([sheet.sample(key)]) == 0]
+    texts = [key for key in keys if numeric_share([table.sample(key)]) == 0]
     last_text = texts if texts == keys[-1:] else []
     if "y" not in keys[:-1]:
         return ["y"] if "y" in keys else last_text
@@ -33,52 +33,52 @@ def label_candidates(sheet: RawTable, data: Data, *, by_name: bool = False) -> l
     return [keys[-1], "y"] if has_rival else ["y"]
 
 
-def question(sheet: RawTable, candidates: list[str], context: str = "") -> UnsettledError:
+def question(table: RawTable, candidates: list[str], context: str = "") -> UnsettledError:
     """Asks for the label, and suggests the likeliest column."""
-    keys = list(sheet.names)
-    counts = {key: pc.count_distinct(sheet.texts(key)).as_py() for key in keys}
+    keys = list(table.names)
+    counts = {key: pc.count_distinct(table.texts(key)).as_py() for key in keys}
     ends_first = dict.fromkeys([*keys[-1:], *keys])
     varied = [key for key in ends_first if counts[key] > 1 and not names_identifier(key)]
     likely = (
         candidates
         or [key for key in varied if counts[key] <= FEW]
-        or [key for key in varied if not too_varied(counts[key], len(sheet))]
+        or [key for key in varied if not too_varied(counts[key], len(table))]
     )
-    names = [sheet.names[key] for key in likely]
-    is_numbered = any(map(NUMBER.fullmatch, sheet.names.values()))
+    names = [table.names[key] for key in likely]
+    is_numbered = any(map(NUMBER.fullmatch, table.names.values()))
     return UnsettledError(
-        f"{sheet.source}{' ' if context else ':'}{context} which column is the label? "
+        f"{table.source}{' ' if context else ':'}{context} which column is the label? "
         + (f"It may be {listed(names)}; check data.label below." if names else "Set data.label.")
-        + ("" if names else f" It has {listed(sheet.names.values(), 30)}.")
+        + ("" if names else f" It has {listed(table.names.values(), 30)}.")
         + (" If it has no header row, name its columns in data.columns." if is_numbered else ""),
         **({"label": names[0]} if names else {}),
     )
 
 
-def skip_unlabelled(sheet: RawTable, key: str, request: Request) -> None:
-    cells = sheet.texts(key, request.classes)
+def skip_unlabelled(table: RawTable, key: str, request: Request) -> None:
+    cells = table.texts(key, request.classes)
     if not cells.null_count:
         return
     lacking = cells.is_null().to_numpy()
     if lacking.all():
-        raise sheet.error(key, lacking, "is no label, and no other row has one. Check data.label.")
+        raise table.error(key, lacking, "is no label, and no other row has one. Check data.label.")
     if request.data.unlabelled == "skip":
-        notice(f"Skipping {lacking.sum()} rows of {sheet.source} that have no label.")
-        sheet.keep(~lacking)
+        notice(f"Skipping {lacking.sum()} rows of {table.source} that have no label.")
+        table.keep(~lacking)
         return
     problem = f"is no label ({lacking.sum()} rows have none). Fill them in, or skip them."
-    if text := sheet.cells[key][int(lacking.argmax())].as_py():
+    if text := table.cells[key][int(lacking.argmax())].as_py():
         classes = [*named([cells.drop_null()], request).names, text]
         if len(classes) <= FEW and all(len(name) == len(text) > 1 for name in classes):
             problem = "counts as no label. If it is a class, list it; if not, set "  # as in EU, NA
-            raise sheet.error(key, lacking, problem + "data.unlabelled=skip.", classes=classes)
+            raise table.error(key, lacking, problem + "data.unlabelled=skip.", classes=classes)
         listing = as_option("classes", classes) if len(classes) <= FEW else "data.classes"
         problem += f" If it is a class, list all with {listing}."
-    raise sheet.error(key, lacking, problem, unlabelled="skip")
+    raise table.error(key, lacking, problem, unlabelled="skip")
 
 
-def check_classes(labels: Named, sheets: list[RawTable], key: str, data: Data) -> None:
-    name, count = sheets[0].names[key], len(labels.names)
+def check_classes(labels: Named, tables: list[RawTable], key: str, data: Data) -> None:
+    name, count = tables[0].names[key], len(labels.names)
     has_fractions = any(re.fullmatch(r"-?\d*[.,]\d+", value) for value in labels.names)
     is_sparse = not data.classes and 3 * count > len(labels.codes)
     measured = count > FEW and (
@@ -87,12 +87,12 @@ def check_classes(labels: Named, sheets: list[RawTable], key: str, data: Data) -
     is_identifier = names_identifier(name) and not re.match("class|label|category", key)
     if measured or is_identifier or too_varied(count, len(labels.codes)):
         raise UnsettledError(
-            f"{sheets[0].source}: column {name!r} looks like an identifier or a measurement, not "
+            f"{tables[0].source}: column {name!r} looks like an identifier or a measurement, not "
             "like classes. Name the label column with data.label."
         )
     alone = np.flatnonzero(np.bincount(labels.codes)[labels.codes] == 1)
     if len(alone) and len(labels.codes) > FEW:
-        rows = np.concatenate([sheet.rows for sheet in sheets])
+        rows = np.concatenate([table.rows for table in tables])
         found = [f"{listed([labels.names[labels.codes[n]]])} in row {rows[n]}" for n in alone[:5]]
         notice(
             f"Column {name!r} has classes of one record: {', '.join(found)}. "

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from fedmix_common.data.files.problems import UnsettledError
 from fedmix_common.data.files.raw_dataset import RawDataset, Request, check_records
 from fedmix_common.data.files.raw_table import RawTable
 from fedmix_common.data.files.review import table_dataset
-from fedmix_common.data.hugging_face import class_names_in
+from fedmix_common.data.hugging_face import class_names_in, images_in
 from fedmix_common.data.names import absent, listed
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import Data
@@ -25,7 +24,7 @@ from fedmix_common.experiment.data import Data
 def read_parquet(root: Path, files: list[Path], request: Request) -> RawDataset:
     try:
         layout = pq.read_schema(files[0])
-        sheets = [_sheet(file, request.data) for file in files]
+        tables = [_table(file, request.data) for file in files]
     except pa.ArrowException as error:
         raise InputError(f"Cannot read {root} as Parquet: {error}") from None
     if request.data.label is None:
@@ -34,14 +33,17 @@ def read_parquet(root: Path, files: list[Path], request: Request) -> RawDataset:
     if len(images) > 1:
         raise InputError(f"{files[0]} has several image columns: {listed(images)}. Keep one.")
     if not images:
-        return table_dataset(sheets, request)
-    contents = table_dataset(sheets, request, has_inputs=False)
-    rows = [set(sheet.rows.tolist()) for sheet in sheets]
-    read = partial(_images, dict(zip(files, rows, strict=True)), images[0])
-    return replace(contents, inputs=Pictures(len(contents), read, request.data.bit_depth))
+        return table_dataset(tables, request)
+    dataset = table_dataset(tables, request, has_inputs=False)
+
+    def read() -> Iterator[tuple[str, bytes]]:
+        for file, table in zip(files, tables, strict=True):
+            yield from images_in(file, images[0], table.rows - 1)
+
+    return replace(dataset, inputs=Pictures(len(dataset), read, request.data.bit_depth))
 
 
-def _sheet(file: Path, data: Data) -> RawTable:
+def _table(file: Path, data: Data) -> RawTable:
     """Every column but the images, as text, so that both kinds of table mean the same."""
     with pq.ParquetFile(file) as parquet:
         layout, count = parquet.schema_arrow, parquet.metadata.num_rows
@@ -56,15 +58,15 @@ def _sheet(file: Path, data: Data) -> RawTable:
             )
         if not count:
             raise InputError(f"{file} has no rows.")
-        table = parquet.read([field.name for field in fields if field.name not in nested])
+        stored = parquet.read([field.name for field in fields if field.name not in nested])
     class_names, columns = class_names_in(layout.metadata), []
-    for name, cells in zip(table.column_names, table.columns, strict=True):
+    for name, cells in zip(stored.column_names, stored.columns, strict=True):
         if name in class_names:
             cells = pc.take(class_names[name], pc.if_else(pc.less(cells, 0), None, cells))
         columns.append(pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null(""))
     typed = [f.name for f in fields if pa.types.is_floating(f.type) or pa.types.is_decimal(f.type)]
     return RawTable(
-        str(file), table.column_names, columns, np.arange(1, count + 1), data, typed=typed
+        str(file), stored.column_names, columns, np.arange(1, count + 1), data, typed=typed
     )
 
 
@@ -77,18 +79,3 @@ def _marked_label(class_names: dict[str, list[str]], request: Request) -> str | 
         classes = set(request.schema.classes)
         return max(class_names, key=lambda column: len(classes & set(class_names[column])))
     return next(iter(class_names)) if len(class_names) == 1 else None
-
-
-def _images(files: dict[Path, set[int]], column: str) -> Iterator[tuple[str, bytes]]:
-    """The images in the given rows of each file."""
-    for file, rows in files.items():
-        row = 0
-        try:
-            with pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
-                for batch in parquet.iter_batches(64, columns=[column]):
-                    for content in pc.struct_field(batch[column], "bytes").to_pylist():
-                        row += 1
-                        if row in rows:
-                            yield f"in row {row} of {file}", content or b""
-        except (pa.ArrowException, KeyError) as error:
-            raise InputError(f"Cannot read the images in {file}: {error}") from None

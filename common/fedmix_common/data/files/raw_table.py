@@ -84,9 +84,9 @@ class RawTable:
         )
         if (blank | repeated).all():
             raise InputError(f"{source} has no rows below its header.")
-        sheet = cls(source, header, columns, rows, data, **options)
-        sheet.keep(~(blank | repeated))
-        return sheet
+        table = cls(source, header, columns, rows, data, **options)
+        table.keep(~(blank | repeated))
+        return table
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -20,20 +20,20 @@ from fedmix_common.experiment.loading import flatten, from_keys
 
 def read_labelled(source: DataSource | str, experiment: Experiment, schema: DataSchema) -> Subset:
     """The records at `source`; only its test part, if it has a train part too."""
-    contents = read_dataset(source, _request(experiment.data, schema, labelled=True))
-    labels = contents.known_labels
+    dataset = read_dataset(source, _request(experiment.data, schema, labelled=True))
+    labels = dataset.known_labels
     y = labels.among(schema.classes)
     is_public = experiment.data.source not in ("files", "sites")
     if is_public and (y < 0).any() and all(map(str.isdecimal, labels.names)):
         # A public set's classes have a well-known order, so there a number can stand for a name.
         y = labels.among([str(index) for index in range(len(schema.classes))])
-    rows = np.arange(len(y)) if contents.is_test is None else np.flatnonzero(contents.is_test)
+    rows = np.arange(len(y)) if dataset.is_test is None else np.flatnonzero(dataset.is_test)
     if len(unknown := np.unique(labels.codes[rows][y[rows] < 0])):
         raise InputError(
-            f"{contents.source} has classes that the run lacks: "
+            f"{dataset.source} has classes that the run lacks: "
             f"{listed(labels.names[code] for code in unknown)}. It has {listed(schema.classes)}."
         )
-    records = Records(torch.from_numpy(encode(contents, schema)), torch.from_numpy(y))
+    records = Records(torch.from_numpy(encode(dataset, schema)), torch.from_numpy(y))
     return Subset(records, torch.from_numpy(rows))
 
 
@@ -41,9 +41,9 @@ def read_unlabelled(
     source: DataSource | str, data: Data, schema: DataSchema
 ) -> tuple[RawDataset, Subset]:
     """Every input at `source`, in order. Labels are neither needed nor read."""
-    contents = read_dataset(source, _request(data, schema, labelled=False))
-    x = torch.from_numpy(encode(contents, schema))
-    return contents, Subset(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
+    dataset = read_dataset(source, _request(data, schema, labelled=False))
+    x = torch.from_numpy(encode(dataset, schema))
+    return dataset, Subset(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
 
 
 def with_reading_keys(data: Data, settings: Mapping[str, Any]) -> Data:

@@ -1,4 +1,4 @@
-"""From a path or a Dataset to its contents. A new format is one reader and one row here."""
+"""From a path or a Dataset to a RawDataset. A new format is one reader and one row here."""
 
 import importlib
 import shutil
@@ -54,22 +54,22 @@ def read_dataset(source: DataSource | str, request: Request) -> RawDataset:
         module, _, function = reader.partition(".")
         read = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         with within_memory(path):
-            contents: RawDataset = read(path, files, request)
+            dataset: RawDataset = read(path, files, request)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or path}: {error.strerror or error}."
         ) from None
-    if strays := [file for file in strays if file not in contents.label_files]:
+    if strays := [file for file in strays if file not in dataset.label_files]:
         notice(f"Skipping {len(strays)} other files in {path}, such as {strays[0].name}.")
-    if request.data.group and contents.label_column is None:
+    if request.data.group and dataset.label_column is None:
         raise InputError(f"data.group names a column, but {path} is no table.")
-    if contents.file_sizes is not None and path.is_dir():
+    if dataset.file_sizes is not None and path.is_dir():
         if reader != _IMAGES and (
             tests := held_out_files(path, files, parts_of_files(path, files))
         ):
-            contents = replace(contents, is_test=np.repeat(tests, contents.file_sizes))
-        contents = replace(contents, files=[file.relative_to(path).as_posix() for file in files])
-    return replace(contents, source=str(path))
+            dataset = replace(dataset, is_test=np.repeat(tests, dataset.file_sizes))
+        dataset = replace(dataset, files=[file.relative_to(path).as_posix() for file in files])
+    return replace(dataset, source=str(path))
 
 
 @contextmanager
@@ -112,13 +112,13 @@ def _kind_of(file: Path) -> int | None:
     return next((kind for kind, (_, ends) in enumerate(_KINDS) if name.endswith(ends)), None)
 
 
-def _read_dataset(dataset: Dataset[Any], request: Request) -> RawDataset:
+def _read_dataset(source: Dataset[Any], request: Request) -> RawDataset:
     scratch_file().close()  # makes the cache folder, or says why it cannot
     folder = Path(tempfile.mkdtemp(prefix="dataset-", dir=cache_dir()))
     try:
-        contents = read_dataset(save_dataset(dataset, folder), request.changed(label=None))
+        dataset = read_dataset(save_dataset(source, folder), request.changed(label=None))
     except BaseException:
         shutil.rmtree(folder)
         raise
-    weakref.finalize(contents.inputs, shutil.rmtree, folder, ignore_errors=True)
-    return replace(contents, source="the Dataset")
+    weakref.finalize(dataset.inputs, shutil.rmtree, folder, ignore_errors=True)
+    return replace(dataset, source="the Dataset")

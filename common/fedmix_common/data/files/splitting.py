@@ -52,29 +52,29 @@ def read_for_benchmark(experiment: Experiment, path: Path) -> Corpus:
 
 def _build(experiment: Experiment, path: Path, folder: Path) -> None:
     data = experiment.data
-    contents = read_dataset(path, Request.of(data))
-    labels, owners = contents.known_labels, contents.owners
+    dataset = read_dataset(path, Request.of(data))
+    labels, owners = dataset.known_labels, dataset.owners
     if len(labels.names) < 2 and not data.classes:
-        column = contents.label_column
+        column = dataset.label_column
         advice = f" If the label is not column {column!r}, set data.label." if column else ""
         raise InputError(
             f"Training needs two classes, but {path} holds only {labels.names[0]!r}.{advice}"
         )
-    order = random_for(experiment.partition_seed, "holdout").permutation(len(contents))
-    train, test = map(np.sort, split_rows(contents, data.holdout, order, (owners or labels).codes))
-    positions = contents.positions
+    order = random_for(experiment.partition_seed, "holdout").permutation(len(dataset))
+    train, test = map(np.sort, split_rows(dataset, data.holdout, order, (owners or labels).codes))
+    positions = dataset.positions
     if packed := experiment.partition.indices:
         listed = np.concatenate(list(listed_rows(packed, positions).values()))
-        gap = WINDOW if contents.inputs.kind == "text" else 0
+        gap = WINDOW if dataset.inputs.kind == "text" else 0
         train, test = around_listed(listed, train, test, gap)
 
-    description = outline(contents, train, 1, data)
-    x = encode(contents, own_schema(description, data), keep_missing=True)
+    description = outline(dataset, train, 1, data)
+    x = encode(dataset, own_schema(description, data), keep_missing=True)
     if description.kind != "text":
         description = with_scales(description, measure(x, train, 1))
     schema = agree({path.name: description}, experiment)
     if schema.columns:
-        x = encode(contents, schema)
+        x = encode(dataset, schema)
 
     rows = np.concatenate([train, test])
     require_space(x.nbytes)
@@ -95,6 +95,6 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
     facts = {
         "schema": schema.model_dump(),
         "owners": names,
-        "digest": f"{contents.digest}/{experiment.partition_seed}/{len(train)}",
+        "digest": f"{dataset.digest}/{experiment.partition_seed}/{len(train)}",
     }
     (folder / "facts.json").write_text(json.dumps(facts))

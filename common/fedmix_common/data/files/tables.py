@@ -22,21 +22,21 @@ class Table(Inputs):
     kind = "array"
     shape = ()
 
-    def __init__(self, sheets: list[RawTable], not_inputs: set[str], request: Request) -> None:
-        self.sheets, self.request = sheets, request
-        self.source = sheets[0].source
-        self.names = {key: name for key, name in sheets[0].names.items() if key not in not_inputs}
+    def __init__(self, tables: list[RawTable], not_inputs: set[str], request: Request) -> None:
+        self.tables, self.request = tables, request
+        self.source = tables[0].source
+        self.names = {key: name for key, name in tables[0].names.items() if key not in not_inputs}
         self.numbers = cache(self._numbers)
         self.texts = cache(self._texts)
         self._kind = cache(self._find_kind)
-        self.samples = cache(lambda key: [sheet.sample(key) for sheet in sheets])
+        self.samples = cache(lambda key: [table.sample(key) for table in tables])
         self._declared = by_key(request.data.categories)
         ignored = set(map(key_of, request.data.ignore or ()))
-        for sheet in sheets:
-            sheet.inputs = self.names.keys() - ignored - self._declared.keys()
+        for table in tables:
+            table.inputs = self.names.keys() - ignored - self._declared.keys()
 
     def __len__(self) -> int:
-        return sum(map(len, self.sheets))
+        return sum(map(len, self.tables))
 
     def kinds(self, data: Data) -> dict[str, str]:
         """Each input column's key, and whether it holds a number, a category or nothing."""
@@ -46,12 +46,12 @@ class Table(Inputs):
     @property
     def variant(self) -> str:
         has_named_gaps = any(
-            str(name).lower() in MISSING and pc.index(sheet.cells[key], str(name)).as_py() >= 0
+            str(name).lower() in MISSING and pc.index(table.cells[key], str(name)).as_py() >= 0
             for key in self._declared.keys() & self.names.keys()
             for name in filter(None, self._declared[key])
-            for sheet in self.sheets
+            for table in self.tables
         )
-        is_typed = any(sheet.was_outvoted for sheet in self.sheets)
+        is_typed = any(table.was_outvoted for table in self.tables)
         return (self.request.data.decimal or "") + "gaps" * has_named_gaps + "typed" * is_typed
 
     def batches(self, schema: DataSchema) -> Iterator[Array]:
@@ -78,8 +78,8 @@ class Table(Inputs):
             yield np.where(np.isnan(batch), fill, batch).reshape(len(batch), *schema.input_shape)
 
     def identities(self) -> Iterable[bytes]:
-        for sheet in self.sheets:
-            cells = [sheet.cells[key] for key in sorted(sheet.cells)]
+        for table in self.tables:
+            cells = [table.cells[key] for key in sorted(table.cells)]
             for rows in pc.binary_join_element_wise(*cells, "\x1f").cast(pa.binary()).chunks:
                 yield from rows.to_pylist()
 
@@ -98,8 +98,8 @@ class Table(Inputs):
         if unknown := np.count_nonzero(indices < 0) - texts.counts()[""]:
             notice(f"{unknown} values of {column.name!r} are no category of the run.")
         if self.request.schema:  # otherwise all columns have been checked
-            for sheet in self.sheets:
-                check_names(sheet, key, self.request)
+            for table in self.tables:
+                check_names(table, key, self.request)
         return indices
 
     def _unnamed_columns(self, schema: DataSchema) -> tuple[Column, ...]:
@@ -112,9 +112,9 @@ class Table(Inputs):
         return tuple(Column(name=name) for name in self.names.values())
 
     def _numbers(self, key: str) -> Array:
-        return np.concatenate([sheet.numbers(key) for sheet in self.sheets])
+        return np.concatenate([table.numbers(key) for table in self.tables])
 
     def _texts(self, key: str) -> Named:
         """Missing cells have the empty name, which is always among the names."""
-        columns = [sheet.texts(key, self._declared.get(key, ())) for sheet in self.sheets]
+        columns = [table.texts(key, self._declared.get(key, ())) for table in self.tables]
         return named([pa.chunked_array([[""]]), *columns], self.request).take(slice(1, None))

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fedmix_common.data.cache import cached_arrays, files_key
-from fedmix_common.data.corpus import Decoded
-from fedmix_common.data.hugging_face import class_names_in
+from fedmix_common.data.corpus import Decoded, positions_of
+from fedmix_common.data.hugging_face import class_names_in, images_in
 from fedmix_common.data.public.catalogue import ImageSet
 from fedmix_common.errors import InputError
 
@@ -47,12 +47,9 @@ def column_names(file: Path) -> list[str]:
 def batches(file: Path, columns: list[str]) -> Iterator[Any]:
     import pyarrow
 
-    table = _open(file)
-    if missing := [name for name in columns if name not in table.schema_arrow.names]:
-        found = ", ".join(table.schema_arrow.names)
-        raise InputError(f"{file} has no column {missing[0]}, only {found}. Check data.source.")
+    _check_columns(file, columns)
     try:
-        for batch in table.iter_batches(8192, columns=columns, use_threads=False):
+        for batch in _open(file).iter_batches(8192, columns=columns, use_threads=False):
             for name in columns:
                 if batch[name].null_count:
                     raise InputError(f"{file} has an empty cell in its column {name}.")
@@ -77,37 +74,41 @@ def owner_sizes(wanted: ImageSet, files: list[Path]) -> dict[str, int]:
 
 
 def read_images(wanted: ImageSet, files: list[Path], only_owners: list[str] | None) -> Decoded:
-    import pyarrow.compute
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
-    columns = [wanted.image_column, wanted.label_column, *filter(None, [wanted.owner_column])]
-    pixels = bytearray()
-    labels, owners = [], []
-    positions: list[int] = []
-    seen = 0  # training records, drawn or not
+    pixels, labels, owners, in_test, decoded = bytearray(), [], [], [], []
     for file in files:
         _check_classes(wanted, file)
-        for batch in batches(file, columns):
-            places = np.full(len(batch), -1) if is_test(file) else seen + np.arange(len(batch))
-            seen += 0 if is_test(file) else len(batch)
-            if wanted.owner_column:
-                names = batch[wanted.owner_column].cast("string")
-                if only_owners is not None and not is_test(file):
-                    drawn = pyarrow.compute.is_in(names, pyarrow.array(only_owners))
-                    batch, names = batch.filter(drawn), names.filter(drawn)
-                    places = places[np.asarray(drawn)]
-                owners += names.to_pylist()
-            for cell in batch[wanted.image_column].to_pylist():
-                pixels += _decode(cell, wanted, file)
-            labels += batch[wanted.label_column].to_pylist()
-            positions += places.tolist()
+        columns = [wanted.label_column, *filter(None, [wanted.owner_column])]
+        _check_columns(file, [wanted.image_column, *columns])
+        if not (parts := list(batches(file, columns))):
+            continue
+        table = pa.Table.from_batches(parts)
+        is_drawn = np.ones(len(table), bool)
+        if wanted.owner_column:
+            names = table[wanted.owner_column].cast("string")
+            if only_owners is not None and not is_test(file):
+                is_drawn = pc.is_in(names, pa.array(only_owners)).to_numpy()
+            owners += names.filter(is_drawn).to_pylist()
+        labels += table[wanted.label_column].filter(is_drawn).to_pylist()
+        for where, content in images_in(file, wanted.image_column, np.flatnonzero(is_drawn)):
+            pixels += _decode(content, wanted, where)
+        in_test += [is_test(file)] * len(table)
+        decoded += is_drawn.tolist()
+    positions = positions_of(~np.array(in_test, bool))[np.array(decoded, bool)]
     channels, height, width = wanted.shape
-    return Decoded(
-        np.frombuffer(pixels, np.uint8).reshape(-1, height, width, channels).transpose(0, 3, 1, 2),
-        np.array(labels),
-        np.array(positions) < 0,
-        np.array(owners, object) if wanted.owner_column else None,
-        np.array(positions, np.int64),
-    )
+    x = np.frombuffer(pixels, np.uint8).reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
+    named = np.array(owners, object) if wanted.owner_column else None
+    return Decoded(x, np.array(labels), positions < 0, named, positions)
+
+
+def _check_columns(file: Path, columns: list[str]) -> None:
+    found = column_names(file)
+    if missing := [name for name in columns if name not in found]:
+        raise InputError(
+            f"{file} has no column {missing[0]}, only {', '.join(found)}. Check data.source."
+        )
 
 
 def _open(file: Path) -> Any:
@@ -133,19 +134,17 @@ def _check_classes(wanted: ImageSet, file: Path) -> None:
         )
 
 
-def _decode(cell: Any, wanted: ImageSet, file: Path) -> bytes:
+def _decode(content: bytes, wanted: ImageSet, where: str) -> bytes:
     from PIL import Image
 
     channels, height, width = wanted.shape
     try:
-        with Image.open(io.BytesIO(cell["bytes"]), formats=("PNG", "WEBP", "JPEG")) as image:
+        with Image.open(io.BytesIO(content), formats=("PNG", "WEBP", "JPEG")) as image:
             if image.size != (width, height):
                 raise InputError(
-                    f"{file} is not {wanted.name}: it has an image of {image.width}x{image.height} "
-                    f"pixels, not {width}x{height}."
+                    f"This is not {wanted.name}: the image {where} has "
+                    f"{image.width}x{image.height} pixels, not {width}x{height}."
                 )
             return image.convert("RGB" if channels == 3 else "L").tobytes()
-    except (OSError, SyntaxError, TypeError, KeyError, Image.DecompressionBombError):
-        raise InputError(
-            f"{file} has a cell in its column {wanted.image_column} that is not a whole image."
-        ) from None
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        raise InputError(f"The cell {where} is not a whole image.") from None
