@@ -129,7 +129,7 @@ def means_and_pool_of_images(root, count):
 
 
 def lstm_training_windows(root, count):
-    experiment, share, schema = made_up(count, "lstm", {"train.epochs": 1})
+    experiment, share, schema = made_up(count, "lstm", {"recipe": "plain", "train.epochs": 1})
     engine = make_engine(experiment, schema, lambda: build_model(experiment, schema), CPU)
     pool = release_means(experiment, schema, "a", 0, share)
     return lambda: train(engine, [job_of(experiment, "a", 1, share, pool, {})])
