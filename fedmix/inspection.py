@@ -4,6 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -21,7 +22,9 @@ from fedmix_common.data.files import DataSource
 from fedmix_common.data.names import listed
 from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.indices import pack_file
 from fedmix_common.storage import write_atomically
 
 _ROWS_SHOWN = 20
@@ -53,8 +56,9 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
             f"  {name}: {len(subset)} records: {_mix(counts / len(subset), schema.classes)}"
         )
     yield from _first(rows)
-    write_atomically(out / "partition.json", benchmark.partition_json())
-    yield f"Wrote {out / 'partition.json'}"
+    if not _is_input(file := out / "partition.json", experiment):
+        write_atomically(file, benchmark.partition_json())
+        yield f"Wrote {file}"
     if not experiment.shares_means or experiment.method.layer:
         yield _no_means(experiment)
         return
@@ -87,6 +91,13 @@ def inspect_site(
         if experiment.means.noise:
             yield f"Noise of standard deviation {experiment.means.noise} is added to them."
     yield "Every round: trained weights and totals of loss and accuracy, which no budget covers."
+
+
+def _is_input(file: Path, experiment: Experiment) -> bool:
+    """The user's own partition file may list records that this experiment leaves out."""
+    with suppress(InputError):
+        return pack_file(file)[0] == experiment.partition.indices
+    return False
 
 
 def _description(site: SiteDescription) -> Iterator[str]:

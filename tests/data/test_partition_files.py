@@ -108,6 +108,13 @@ def test_inspects_file_trains_the_same_weights_and_may_not_change(lab, tmp_path)
     assert load_experiment(folder.path / "experiment.toml").resolved() == listed.resolved()
 
 
+def test_inspect_does_not_overwrite_the_file_that_it_was_given(tmp_path):
+    (file := tmp_path / "partition.json").write_text(json.dumps(SPLIT))
+    keys = {"partition.file": file, "partition.records_per_client": 1, "method.name": "fedavg"}
+    list(inspect_benchmark(load_experiment("demo", keys), tmp_path))
+    assert json.loads(file.read_text()) == SPLIT
+
+
 def test_digits_are_in_scikit_learns_order_and_the_rest_is_tested(listing):
     x, y = load_digits(return_X_y=True)
     benchmark = load(listing([list(range(700)), list(range(700, 1500))]))
