@@ -35,7 +35,9 @@ class Start:
         self.layout = change_layout(model.layout)
         self._runs = [run.to(device) for run in runs(converted(model, self.layout))]
         # A model may hold infinite constants, such as an attention mask. They stay as they are.
-        self._constants = [None if run.sum().isfinite() else ~run.isfinite() for run in self._runs]
+        self._constants = [
+            None if math.isfinite(run.sum()) else ~run.isfinite() for run in self._runs
+        ]
 
     def change_to(self, trained: Mapping[str, Tensor]) -> FlatTensors:
         change = pack(trained, self.layout)
