@@ -27,6 +27,9 @@ def run_page(folder: RunFolder) -> str:
         by_class=accuracy_charts({classes[index]: value for index, value in by_class.items()}),
         by_client=accuracy_charts(_by_client(split, by_class) if split else {}),
         by_site=accuracy_charts(_by_site(rounds)),
+        personal=accuracy_charts(
+            {c: s.accuracy for m in rounds[-1:] for c, s in m.personal.items()}
+        ),
         costs=cost_charts(rounds),
         settings=folder.experiment().resolved(),
         platforms=info.platforms,

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -12,7 +11,7 @@ import torch
 
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment.advice import likely_cause
-from fedmix_common.methods.base import Method
+from fedmix_common.methods.base import Method, overrides
 from fedmix_common.methods.context import ServerContext, Tensors
 from fedmix_common.methods.custom import as_tensors
 from fedmix_common.models import ModelFactory, build_model, mean_shape
@@ -87,16 +86,20 @@ class Coordinator:
         model = await self._model_payloads(state.weights)
         pool = await self._pool.payloads_for(number, cohort, model)
 
-        server = await dispatcher.compute(self._server_context, state, roster)
-        messages = await dispatcher.compute(lambda: {c: self._message(c, server) for c in cohort})
+        server: ServerContext | None = None
+        messages: dict[str, Tensors] = {}
+        if self._pipeline.method_aggregates or overrides(self._method, "message_for"):
+            server, messages = await dispatcher.compute(self._consult_method, state, roster, cohort)
         phase = population.phase("train", number, cohort, not self._pipeline.needs_single_updates)
         cap, keeps_state = most_weight(experiment, phase.records), not experiment.is_sites_run
         updates = UpdateCollector(self._pipeline, state.weights, cap, keeps_state)
 
         def own_payloads(clients: Sequence[str]) -> list[Payload]:
-            stand_ins = {c: self._message(c, server) for c in clients if c not in messages}
-            told = ChainMap(stand_ins, messages)
-            return _for_each("message", told, clients) + _for_each("state", state.clients, clients)
+            if server:  # a site that stands in has no message yet
+                messages.update({c: self._message(c, server) for c in clients if c not in messages})
+            return _for_each("message", messages, clients) + _for_each(
+                "state", state.clients, clients
+            )
 
         await dispatcher.gather(phase, updates, [*model, *pool], own_payloads)
         with dispatcher.meter.timing("aggregate"):
@@ -115,24 +118,28 @@ class Coordinator:
         metrics.seconds = round(time.perf_counter() - started, 6)
         return after, metrics
 
-    def _server_context(self, state: GlobalState, roster: Mapping[str, int]) -> ServerContext:
+    def _consult_method(
+        self, state: GlobalState, roster: Mapping[str, int], cohort: Sequence[str]
+    ) -> tuple[ServerContext, dict[str, Tensors]]:
+        """What the method sees of this round, and its message for each client."""
         experiment, number, weights = self._experiment, state.round + 1, unpack(state.weights)
-        return ServerContext(
+        server = ServerContext(
             round=number,
             lr=experiment.train.lr_in(number, experiment.rounds),
             records=roster,
             parameters={name: own for name, own in weights.items() if name in self._parameters},
             state={name: own.clone() for name, own in state.server.items()},  # it is being stored
         )
+        return server, {client: self._message(client, server) for client in cohort}
 
     def _message(self, client: str, server: ServerContext) -> Tensors:
         return as_tensors(self._method.message_for(client, server), "message_for", "its result")
 
     def _aggregate(
-        self, state: GlobalState, updates: UpdateCollector, server: ServerContext
+        self, state: GlobalState, updates: UpdateCollector, server: ServerContext | None
     ) -> GlobalState:
         aggregated = updates.aggregation.result(server)
-        kept = as_tensors(server.state, "aggregate", "server.state")
+        kept = as_tensors(server.state, "aggregate", "server.state") if server else {}
         clients = {name: own for name, own in (state.clients | updates.states).items() if own}
         check_state_size(sum(t.nbytes for part in (kept, *clients.values()) for t in part.values()))
         state = replace(state, server=kept, clients=clients)

@@ -225,3 +225,11 @@ def test_fine_tuning_at_sites_is_scored_and_leaves_the_model_alone(lab):
     (last,) = folders[1].metrics
     assert last.personal_accuracy > 0.9 > last.accuracy and len(last.personal) == 3
     assert model_hash(folders[0].path) == model_hash(folders[1].path)
+
+
+def test_a_runs_own_partition_file_gives_the_same_model(lab):
+    first = lab.train(small({"partition.records_per_client": None}), "first")
+    again = small(
+        {"partition.records_per_client": None, "partition.file": str(first.path / "partition.json")}
+    )
+    assert model_hash(lab.train(again).path) == model_hash(first.path)

@@ -28,16 +28,20 @@ def converted(flat: FlatTensors, layout: Layout) -> FlatTensors:
     return flat if flat.layout == layout else pack(unpack(flat), layout)
 
 
+def find_constants(model: FlatTensors) -> list[Tensor | None]:
+    """Where each run is infinite, as an attention mask is. Those values stay as they are."""
+    wide = converted(model, change_layout(model.layout))
+    return [None if math.isfinite(run.sum()) else ~run.isfinite() for run in runs(wide)]
+
+
 class Start:
     """The weights that a round's clients start from."""
 
-    def __init__(self, model: FlatTensors, device: torch.device | None = None) -> None:
-        self.layout = change_layout(model.layout)
+    def __init__(
+        self, model: FlatTensors, constants: list[Tensor | None], device: torch.device | None
+    ) -> None:
+        self.layout, self._constants = change_layout(model.layout), constants
         self._runs = [run.to(device) for run in runs(converted(model, self.layout))]
-        # A model may hold infinite constants, such as an attention mask. They stay as they are.
-        self._constants = [
-            None if math.isfinite(run.sum()) else ~run.isfinite() for run in self._runs
-        ]
 
     def change_to(self, trained: Mapping[str, Tensor]) -> FlatTensors:
         change = pack(trained, self.layout)
@@ -52,7 +56,7 @@ class Start:
         for new, old, constants in zip(trained, self._runs, self._constants, strict=True):
             new.sub_(old)
             if constants is not None:
-                new.masked_fill_(constants, 0)
+                new.masked_fill_(constants.to(new.device), 0)
         return trained
 
 

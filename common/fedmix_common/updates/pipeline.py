@@ -14,7 +14,7 @@ from fedmix_common.methods.context import ServerContext, Tensors, Update
 from fedmix_common.methods.custom import HookError, as_tensors
 from fedmix_common.tensors.codec import runs, unpack
 from fedmix_common.tensors.flat import FlatTensors, Layout, size_of
-from fedmix_common.updates.change import Start, change_layout
+from fedmix_common.updates.change import Start, change_layout, find_constants
 from fedmix_common.updates.clip import Clip
 from fedmix_common.updates.compression import Compression
 from fedmix_common.updates.exact_sum import ExactSum, sum_layout
@@ -31,6 +31,7 @@ class Pipeline:
         self.trim = {"mean": None, "median": 0.5, "trimmed": keys.trim}[keys.rule]
         self.method_aggregates = overrides(method, "aggregate")
         self.stages: list[Stage] = []
+        self.constants: list[Tensor | None] | None = None  # found in the first model
         self._layout = change_layout(model)
         if keys.clip:
             self.stages.append(Clip(keys.clip, parameters))
@@ -59,7 +60,9 @@ class Upload:
     ) -> None:
         self._stages = pipeline.stages
         self._sum = ExactSum(model, pipeline.cohort, device) if clients > 1 else None
-        self._start = Start(model, device if self._sum else None)
+        if pipeline.constants is None:
+            pipeline.constants = find_constants(model)
+        self._start = Start(model, pipeline.constants, device if self._sum else None)
 
     def add(self, trained: Mapping[str, Tensor], records: int) -> None:
         if self._sum:
@@ -103,9 +106,9 @@ class Aggregation:
         else:
             self._rule.add(runs(upload), weight)
 
-    def result(self, server: ServerContext) -> FlatTensors:
+    def result(self, server: ServerContext | None = None) -> FlatTensors:
         result = self._rule.result()
-        if self._pipeline.method_aggregates:
+        if server and self._pipeline.method_aggregates:
             weights = {name: own.clone() for name, own in _floats(unpack(self._model)).items()}
             updates = sorted(self._updates, key=lambda update: update.client)
             if (chosen := self._pipeline.method.aggregate(weights, updates, server)) is not None:

@@ -16,6 +16,7 @@ from fedmix_common.tasks import Score
 log = logging.getLogger("fedmix")
 Stored = TypeVar("Stored", bound=BaseModel)
 
+PARTITION_FILE = "partition.json"
 _MOST_MEANS = 48
 _MEANS_BYTES = 2**22
 
@@ -32,6 +33,7 @@ class ClassScores(BaseModel):
 
 class Details:
     def __init__(self, folder: Path) -> None:
+        self._partition = folder.parent / PARTITION_FILE
         self._split = folder / "split.json"
         self._classes = folder / "classes.json"
         self._means = folder / "means.safetensors"
@@ -41,6 +43,8 @@ class Details:
         for name, subset in benchmark.clients.items():
             classes, counts = subset.records.y[subset.rows].unique(return_counts=True)
             clients[name] = dict(zip(classes.tolist(), counts.tolist(), strict=True))
+        if not self._partition.exists():
+            _write(self._partition, benchmark.partition_json())
         _write(self._split, Split(clients=clients).model_dump_json())
 
     def save_class_scores(self, round_number: int, score: Score) -> None:
@@ -70,7 +74,7 @@ class Details:
         return None
 
     def clear(self) -> None:
-        for path in (self._split, self._classes, self._means):
+        for path in (self._partition, self._split, self._classes, self._means):
             path.unlink(missing_ok=True)
 
 

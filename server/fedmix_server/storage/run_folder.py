@@ -20,7 +20,7 @@ from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.flat import FlatTensors
 from fedmix_server.state import GlobalState
 from fedmix_server.storage.checkpoints import Checkpoints
-from fedmix_server.storage.details import Details
+from fedmix_server.storage.details import PARTITION_FILE, Details
 from fedmix_server.storage.header import (
     EXPERIMENT_FILE,
     INFO_FILE,
@@ -37,6 +37,7 @@ _MODEL_FILE = "model.safetensors"
 _BASE_FILE = "base.safetensors"
 _OWN_NAMES = (
     _BASE_FILE,
+    PARTITION_FILE,
     EXPERIMENT_FILE,
     METRICS_FILE,
     _MODEL_FILE,
