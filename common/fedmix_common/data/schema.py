@@ -44,6 +44,11 @@ class DataSchema(BaseModel):
     clip: float | None = None
     # For 16-bit images with levels that 8 bits would lose: pixels keep their fractions.
     deep: bool = False
+    # For regression, which has no classes: the label's mean and standard deviation.
+    target: tuple[float, float] | None = None
+    # For tables and vectors: evenly spaced quantiles of each input in stored units, or none.
+    quantiles: tuple[tuple[float, ...], ...] = ()
+    records: int | None = None  # for training, in all; of users' own data only
 
     @property
     def holds_pixels(self) -> bool:

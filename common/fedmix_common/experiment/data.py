@@ -62,6 +62,8 @@ class Data(Section):
     """A public set, your own `files` split for a benchmark, or `sites` that bring their own."""
     path: Annotated[str | None, Only("data.source", *_STORED_SETS, "files", "sites")] = None
     """A local copy of a public set, your files, or the coordinator's test set in a sites run."""
+    task: Annotated[Literal["classification", "regression"], _OWN_FILES] = "classification"
+    """Whether the label is a class or a number."""
     label: Annotated[str | None, _OWN_FILES] = None
     """The label column of a table."""
     group: Annotated[str | None, Only("data.source", "files")] = None

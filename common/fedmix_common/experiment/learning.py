@@ -14,15 +14,16 @@ if TYPE_CHECKING:
 MEAN_METHODS = ("naivemix", "fedmix")
 MIXING_METHODS = ("localmix", "globalmix", *MEAN_METHODS)
 _METHODS = ("fedavg", "fedprox", *MIXING_METHODS, "alone", "pooled")
+TABLE_MODELS = ("table", "linear")
+_MODELS = ("auto", *TABLE_MODELS, "mlp", "cnn", "lenet5", "lenet-small", "vgg", "lstm")
 _WITH_MEANS = Only("method.name", *MEAN_METHODS, "custom")
 _MIXING = Only("method.name", *MIXING_METHODS)
 
 
 class Model(Section):
-    name: str = Field(
-        "mlp", pattern=r"^(mlp|cnn|lenet5|lenet-small|vgg|lstm|custom|.+:[A-Za-z_]\w*)$"
-    )
-    """mlp, cnn, lenet5, lenet-small, vgg, lstm, `torchvision:NAME` or a factory `FILE.py:NAME`."""
+    name: str = Field("mlp", pattern=rf"^({'|'.join(_MODELS)}|custom|.+:[A-Za-z_]\w*)$")
+    """auto, table, linear, mlp, cnn, lenet5, lenet-small, vgg, lstm, `torchvision:NAME` or a factory
+    `FILE.py:NAME`. For your own data the default is auto."""
     weights: str | None = None
     """Initial weights: a safetensors file, or a `state_dict` in a `.pth` or `.pt` file."""
 
@@ -70,8 +71,8 @@ class Means(Section):
     """A client with fewer records sends no mean."""
     noise: Annotated[float, _WITH_MEANS] = Field(0.0, ge=0)
     """Standard deviation of Gaussian noise on the means. It gives no privacy guarantee."""
-    fold: Annotated[int, _WITH_MEANS] = Field(1, ge=1)
-    """The coordinator averages random groups of this many means."""
+    fold: Annotated[PositiveInt | Literal["all"], _WITH_MEANS] = 1
+    """The coordinator averages random groups of this many means, or `all` by their records."""
     source: Annotated[Literal["pool", "own", "noise", "none"], _WITH_MEANS] = "pool"
     """What a client gets. `own` and `noise` are controls. Your method at sites gets `none`."""
     rehearse: Annotated[float, Only("method.name", *MEAN_METHODS)] = Field(0.0, ge=0)
@@ -97,6 +98,8 @@ class Means(Section):
             yield 'means.rehearse needs means.source = "pool"'
         elif self.group_size == "all" and "group_size" in self.model_fields_set:
             yield "means.rehearse needs a pool of many means: set means.group_size, such as to 10"
+        if self.fold == "all":
+            yield 'means.rehearse needs a pool of many means, and not means.fold = "all"'
         if experiment.method.layer or experiment.data.source == "shakespeare":
             yield "means.rehearse needs means of inputs, not of hidden states or text"
         if self.epsilon or self.noise:
@@ -112,6 +115,8 @@ class Train(Section):
     """A fixed number of batches for each client in a round, in place of `epochs`."""
     batch_size: int = Field(10, ge=1)
     """Records in a step."""
+    fit_batches: bool = False
+    """Shrink a client's batches, down to 8 records, so that a round's `steps` make about one epoch."""
     optimiser: Literal["sgd", "adamw"] = "sgd"
     """Each client's optimiser. Its state starts from zero in each round."""
     lr: float = Field(0.01, gt=0)
@@ -134,6 +139,12 @@ class Train(Section):
     """The arithmetic of local training. `auto` is bf16 for heavy CNNs on CPUs built for it."""
     engine: Literal["auto", "eager"] = "auto"
     """`eager` forces the plain PyTorch loop. `auto` replays recorded steps where that is safe."""
+
+    def for_client(self, records: int) -> "Train":
+        if not (self.fit_batches and self.steps):
+            return self
+        size = 2 ** round(math.log2(max(8, records / self.steps)))  # few sizes, so few recordings
+        return self.model_copy(update={"batch_size": min(size, self.batch_size, records)})
 
     def lr_in(self, round_number: int, rounds: int) -> float:
         if round_number <= self.warmup:

@@ -1,4 +1,4 @@
-"""The tables that say how a round closes: `[aggregate]` and `[sites]`."""
+"""The tables that say how a round and a run close: `[aggregate]`, `[sites]` and `[stopping]`."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -51,9 +51,25 @@ class Sites(Section):
     """The fewest sites with which the run goes on. By default it waits for every site."""
     deadline: Annotated[float, _SITES] = Field(600.0, gt=0)
     """Seconds that a quorum waits for the other sites, and that a failing site may keep trying."""
+    compare: Annotated[bool, _SITES] = False
+    """At the end, each site also trains alone, and tells its owner which did better. It is true for
+    table models."""
     same_units: Annotated[list[str] | Literal[True] | None, _SITES] = None
     """Columns that have the same units at all sites, however far they differ, or `true` for all."""
 
     def problems(self, experiment: "Experiment") -> Iterator[str]:
         if self.quorum > experiment.partition.clients:
             yield f"sites.quorum is more than partition.clients ({experiment.partition.clients})"
+
+
+class Stopping(Section):
+    holdout: float = Field(0.0, ge=0, le=0.5)
+    """The share of each client's training records, up to 1,000 of them, whose loss picks the round
+    that is delivered. It is 0.15 on your own data. With 0, the last round is delivered."""
+    patience: int | None = Field(None, ge=1)
+    """Stop after this many rounds without a lower loss. On your own data that is the default,
+    unless `rounds` is set."""
+
+    def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if self.patience and not self.holdout:
+            yield "stopping.patience needs records to watch: set stopping.holdout above 0"

@@ -11,7 +11,7 @@ from fedmix_common.experiment.data import Data
 from fedmix_common.experiment.indices import label_of
 from fedmix_common.experiment.learning import MEAN_METHODS, Means, Method, Model, Personal, Train
 from fedmix_common.experiment.partition import Partition
-from fedmix_common.experiment.rounds import Aggregate, Sites
+from fedmix_common.experiment.rounds import Aggregate, Sites, Stopping
 from fedmix_common.experiment.section import Only, Section
 
 OPTIONS = "method.options"
@@ -54,6 +54,7 @@ class Experiment(Section):
     train: Train = Train()
     aggregate: Aggregate = Aggregate()
     personal: Personal = Personal()
+    stopping: Stopping = Stopping()
     sites: Sites = Sites()
     _origin: Origin = PrivateAttr(Origin())
 
@@ -64,6 +65,10 @@ class Experiment(Section):
     @property
     def partition_seed(self) -> int:
         return self.seed if self.partition.seed is None else self.partition.seed
+
+    @property
+    def is_own_data(self) -> bool:
+        return self.data.source in ("files", "sites")
 
     @property
     def shares_means(self) -> bool:
@@ -158,7 +163,7 @@ class Experiment(Section):
     def _rehearses_unasked(self) -> bool:
         """Means of small groups show more than one mean a client, so users' data must opt in."""
         return (
-            self.data.source not in ("files", "sites")
+            not self.is_own_data
             and self.method.name in MEAN_METHODS
             and self.method.lam > 0
             and not any(self.means.obstacles_to_rehearsal(self))

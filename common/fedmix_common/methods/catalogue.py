@@ -34,6 +34,6 @@ def _built_in(experiment: Experiment) -> Method:
     }
     rehearsal = None
     if means.rehearse:
-        rehearsal = Rehearsal(means.rehearse, int(means.group_size) * means.fold)
+        rehearsal = Rehearsal(means.rehearse, int(means.group_size) * int(means.fold))
     mixing = kinds[keys.name](keys.lam, keys.layer, logit_adjust, rehearsal)
     return HiddenMixing(mixing) if keys.layer else mixing

@@ -101,7 +101,9 @@ class MeansPool:
         flat, pool = FlatTensors.empty(()), None
         if self._parts:
             experiment = self._experiment
-            pool = make_pool(list(self._parts.values()), experiment.seed, experiment.means.fold)
+            pool = make_pool(
+                list(self._parts.values()), experiment.seed, int(experiment.means.fold)
+            )
             if experiment.is_sites_run and not experiment.method.layer:
                 # Every site trains on every mean, so one far outside the data would harm them all.
                 reach = _MOST_DEVIATIONS + 6 * experiment.means.noise
