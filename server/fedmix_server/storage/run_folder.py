@@ -30,7 +30,7 @@ from fedmix_server.storage.header import (
     read_header,
 )
 from fedmix_server.storage.lock import exclusive
-from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog
+from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog, RoundMetrics
 
 REPORT_FILE = "report.html"
 _MODEL_FILE = "model.safetensors"
@@ -105,6 +105,13 @@ class RunFolder:
     def update(self, **changes: Any) -> None:
         with _UPDATING:
             self._write_info(self.info().model_copy(update=changes))
+
+    def delivered_metrics(self) -> RoundMetrics:
+        """Of the round whose model `weights` gives."""
+        rounds = list(self.metrics)
+        if not rounds:
+            raise InputError(f"The run in {self.path} has not finished a round.")
+        return rounds[-1]
 
     def base(self) -> FlatTensors:
         path, digest = self.path / _BASE_FILE, self.info().base
