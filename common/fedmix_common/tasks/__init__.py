@@ -3,9 +3,12 @@
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.tasks.base import Score, Task, pooled
 from fedmix_common.tasks.classification import Classification
+from fedmix_common.tasks.regression import Regression
 
-__all__ = ["Classification", "Score", "Task", "pooled", "task_of"]
+__all__ = ["Classification", "Regression", "Score", "Task", "pooled", "task_of"]
 
 
 def task_of(schema: DataSchema) -> Task:
-    return Classification(len(schema.classes))
+    if schema.target:
+        return Regression(*schema.target)
+    return Classification(len(schema.classes), schema.classes)

@@ -1,41 +1,86 @@
 """What every task provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
+from fedmix_common import limits
+from fedmix_common.errors import DivergedError
+from fedmix_common.tensors.flat import Layout, MalformedError, Spec, arrange, layout_difference
 
-@dataclass(frozen=True)
-class Score:
-    """Totals, which can be added across clients."""
+Sums = dict[str, Tensor]  # float64, on the CPU
 
-    records: int
-    correct: int
-    loss_sum: float
-    # These stay on the machine that scored: a site sends only the totals.
-    records_by_class: tuple[int, ...] = field(default=(), repr=False)
-    correct_by_class: tuple[int, ...] = field(default=(), repr=False)
+_LARGEST_SUM = 1e30  # leaves room to add sums up
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Score(ABC):
+    """Sums, which add across clients, and the figures that follow from them.
+
+    A figure is None where it does not apply, or where these records do not define it.
+    """
+
+    task: "Task"
+    sums: Sums
 
     @property
-    def accuracy(self) -> float:
-        return self.correct / self.records
+    @abstractmethod
+    def records(self) -> int: ...
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / self.records
+        return float(self.sums["loss"]) / self.records
+
+    @property
+    @abstractmethod
+    def headline(self) -> str:
+        """The name of the figure to judge the model by. Higher is better."""
+
+    @abstractmethod
+    def figures(self) -> dict[str, Any]:
+        """The figures that apply, by name. They are attributes too."""
+
+    def tables(self) -> dict[str, Any]:
+        """What else is known, which is too large to keep for every round."""
+        return {}
+
+    @abstractmethod
+    def is_below_chance(self, total: Self) -> bool:
+        """Whether this part of `total` does worse than knowing nothing would."""
+
+    @abstractmethod
+    def is_possible(self) -> bool:
+        """Whether the sums agree with each other."""
+
+    def best_threshold(self) -> float | None:
+        """Where one of two classes is rare, the probability from which to predict it."""
+        return None
+
+    def at(self, threshold: float | None, positive: str | None = None) -> Self:
+        """Predicting `positive`, or else the rarer of two classes, from that probability up."""
+        return self
+
+    def _named(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Score) or self.task != other.task:
+            return False
+        return all(own.equal(other.sums[name]) for name, own in self.sums.items())
+
+    def __repr__(self) -> str:
+        figures = self._named("records") | (self.figures() if self.records else {})
+        return f"Score({', '.join(f'{name}={value!r}' for name, value in figures.items())})"
 
 
 def pooled(scores: Iterable[Score]) -> Score:
-    parts = list(scores)
-    return Score(
-        sum(part.records for part in parts),
-        sum(part.correct for part in parts),
-        sum(part.loss_sum for part in parts),
-        tuple(map(sum, zip(*(part.records_by_class for part in parts), strict=True))),
-        tuple(map(sum, zip(*(part.correct_by_class for part in parts), strict=True))),
-    )
+    first, *rest = scores
+    sums = {name: sum((part.sums[name] for part in rest), own) for name, own in first.sums.items()}
+    return replace(first, sums=sums)
 
 
 class Task(ABC):
@@ -49,7 +94,7 @@ class Task(ABC):
 
     @abstractmethod
     def counts(self, y: Tensor) -> Tensor:
-        """How many records each class has."""
+        """How many records each class has; one number where there are no classes."""
 
     @abstractmethod
     def nearest(self, vectors: Tensor) -> Tensor:
@@ -68,8 +113,35 @@ class Task(ABC):
         """The derivative of each record's loss by its outputs."""
 
     @abstractmethod
-    def score(self, outputs: Tensor, y: Tensor) -> Score: ...
+    def predict(self, outputs: Tensor) -> Tensor:
+        """Each record's class, or its value in the label's own units."""
 
     @abstractmethod
-    def predict(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each record's likeliest target, and the confidence in it."""
+    def score(self, outputs: Tensor, y: Tensor) -> Score: ...
+
+    @property
+    def sums_layout(self) -> Layout:
+        return _layout(self._empty_score().sums)
+
+    def score_from(self, sums: Mapping[str, Tensor]) -> Score:
+        """The score of a peer's sums, if they are sound."""
+        empty = self._empty_score()
+        if difference := layout_difference(_layout(sums), _layout(empty.sums)):
+            raise MalformedError(f"in its score, {difference}")
+        if not abs(loss := float(sums["loss"])) <= _LARGEST_SUM:
+            raise DivergedError(f"its loss is {loss}")
+        score = replace(empty, sums=dict(sums))
+        is_bounded = all(own.abs().max() <= _LARGEST_SUM for own in sums.values())
+        if not (is_bounded and 0 <= score.records <= limits.SITE_RECORDS and score.is_possible()):
+            raise MalformedError("its score has sums that no records could give")
+        return score
+
+    def _empty_score(self) -> Score:
+        return self.score(torch.empty(0, self.outputs), torch.empty(0, dtype=torch.int64))
+
+
+def _layout(sums: Mapping[str, Tensor]) -> Layout:
+    return tuple(
+        Spec(name, str(own.dtype).removeprefix("torch."), tuple(own.shape))
+        for name, own in sorted(sums.items())
+    )

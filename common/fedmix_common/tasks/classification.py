@@ -6,12 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmix_common.tasks.base import Score, Task
+from fedmix_common.tasks.base import Task
+from fedmix_common.tasks.class_score import ClassScore, class_sums
 
 
 @dataclass
 class Classification(Task):
     outputs: int
+    classes: tuple[str, ...] = ()
+    # Of two classes, `positive` is predicted from a probability of `threshold` up.
+    positive: str | None = None
+    threshold: float | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.classes or tuple(map(str, range(self.outputs)))
 
     def encode(self, y: Tensor) -> Tensor:
         return (y[:, None] == torch.arange(self.outputs, device=y.device)).float()
@@ -36,14 +45,16 @@ class Classification(Task):
     def errors(self, outputs: Tensor, vectors: Tensor) -> Tensor:
         return outputs.softmax(1) - vectors
 
-    def score(self, outputs: Tensor, y: Tensor) -> Score:
-        hits = y[outputs.argmax(1) == y]
-        by_class = (tuple(each.bincount(minlength=self.outputs).tolist()) for each in (y, hits))
-        return Score(len(y), len(hits), float(self.losses(outputs, y).sum()), *by_class)
+    def predict(self, outputs: Tensor) -> Tensor:
+        if self.threshold is None:
+            return outputs.argmax(1)
+        index = self.names.index(self.positive or self.names[1])
+        is_positive = outputs.double().softmax(1)[:, index] >= self.threshold
+        return torch.where(is_positive, index, 1 - index)
 
-    def predict(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        confidence, index = outputs.softmax(1).max(1)
-        return index, confidence
+    def score(self, outputs: Tensor, y: Tensor) -> ClassScore:
+        loss = self.losses(outputs, y).sum().double().reshape(1)
+        return ClassScore(self, {"loss": loss} | class_sums(outputs, y, self.predict(outputs)))
 
 
 def project_to_simplex(rows: Tensor) -> Tensor:

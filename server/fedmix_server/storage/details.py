@@ -29,6 +29,8 @@ class ClassScores(BaseModel):
     round: int
     records: tuple[int, ...]
     correct: tuple[int, ...]
+    confusion: list[list[int]] | None = None
+    reliability: list[tuple[int, float, float]] = []
 
 
 class Details:
@@ -39,19 +41,22 @@ class Details:
         self._means = folder / "means.safetensors"
 
     def save_split(self, benchmark: Benchmark) -> None:
+        if not self._partition.exists():
+            _write(self._partition, benchmark.partition_json())
+        if not benchmark.schema.classes:
+            return
         clients = {}
         for name, subset in benchmark.clients.items():
             classes, counts = subset.records.y[subset.rows].unique(return_counts=True)
             clients[name] = dict(zip(classes.tolist(), counts.tolist(), strict=True))
-        if not self._partition.exists():
-            _write(self._partition, benchmark.partition_json())
         _write(self._split, Split(clients=clients).model_dump_json())
 
-    def save_class_scores(self, round_number: int, score: Score) -> None:
-        scores = ClassScores(
-            round=round_number, records=score.records_by_class, correct=score.correct_by_class
-        )
-        _write(self._classes, scores.model_dump_json())
+    def save_score(self, round_number: int, score: Score) -> None:
+        """Of the round that is delivered."""
+        if tables := score.tables():
+            records, correct = tables["records_by_class"], tables["correct_by_class"]
+            scores = ClassScores(round=round_number, records=records, correct=correct, **tables)
+            _write(self._classes, scores.model_dump_json())
 
     def save_means(self, pool: Means | None) -> None:
         """The first few. The pool is shuffled, so they are a fair sample and name no owner."""

@@ -1,30 +1,40 @@
 """`metrics.jsonl`: one line a round."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from fedmix_common.errors import StorageError
+from fedmix_common.figures import Figures
+
+if TYPE_CHECKING:  # it imports torch, which `fedmix status` does without
+    from fedmix_common.tasks import Score
 
 METRICS_FILE = "metrics.jsonl"
+_MOST_NAMED = 10
 
 
 class SiteScore(BaseModel):
-    accuracy: float
+    accuracy: float | None = None
     records: int
+    auc: float | None = None
+    r2: float | None = None
+    rmse: float | None = None
 
 
-class RoundMetrics(BaseModel):
+class RoundMetrics(Figures):
+    """The figures are on the coordinator's test set, or else pooled over the sites."""
+
     round: int
-    accuracy: float | None = None  # on the coordinator's test set, or else pooled over the sites
     loss: float  # the clients' mean training loss
     test_loss: float | None = None
-    test_records: int | None = None  # behind `accuracy`
     tested_at: Literal["coordinator", "sites"] | None = None
-    guessing: float | None = None  # the accuracy of knowing nothing about a record
+    validation_loss: float | None = None
+    validation_records: int | None = None
+    best_round: int | None = None  # so far, by validation loss; None if the last is delivered
     seconds: float
     clients: int
     participants: list[str]
@@ -33,6 +43,7 @@ class RoundMetrics(BaseModel):
     sites_accuracy: float | None = None
     personal: dict[str, SiteScore] = {}  # of each client, after the last round and fine-tuning
     personal_accuracy: float | None = None
+    personal_r2: float | None = None
     absent: list[str] = []  # sites that the round closed without
     unjoined: int = 0  # how many more are expected, and have not come yet
     unscored: list[str] = []  # sites that have no part in `sites`
@@ -44,6 +55,42 @@ class RoundMetrics(BaseModel):
     def wall_seconds(self) -> float:
         """With the wait for the last round's evaluation and checkpoint, which `seconds` omits."""
         return self.seconds + self.phase_seconds.get("record", 0.0)
+
+    def set_score(self, score: "Score", tested_at: Literal["coordinator", "sites"]) -> None:
+        for name, value in figures_of(score).items():
+            setattr(self, name, value)
+        self.test_loss, self.tested_at = score.loss, tested_at
+
+    def set_client_scores(self, scores: Mapping[str, "Score"]) -> None:
+        self.sites, total = _summaries(scores)
+        self.sites_accuracy = total.figures().get("accuracy")
+        self.below_chance = [site for site in self.sites if scores[site].is_below_chance(total)]
+
+    def set_personal(self, scores: Mapping[str, "Score"]) -> None:
+        self.personal, total = _summaries(scores)
+        figures = total.figures()
+        self.personal_accuracy, self.personal_r2 = figures.get("accuracy"), figures.get("r2")
+
+
+def figures_of(score: "Score") -> dict[str, Any]:
+    """The fields of `Figures`."""
+    figures = score.figures() | {"headline": score.headline, "test_records": score.records}
+    if (missing := figures.get("missing_classes")) is not None:
+        figures.update(
+            classes=score.task.outputs, missing=len(missing), missing_classes=missing[:_MOST_NAMED]
+        )
+    return figures
+
+
+def _summaries(scores: Mapping[str, "Score"]) -> tuple[dict[str, SiteScore], "Score"]:
+    """Each client's main figures, and the score of them all."""
+    from fedmix_common.tasks import pooled
+
+    each = {
+        client: SiteScore(records=score.records, **score.figures())
+        for client, score in sorted(scores.items())
+    }
+    return each, pooled(scores.values())
 
 
 class MetricsLog:
