@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedmix.exporting import export
     from fedmix.hosting import serve
     from fedmix.inference import evaluate, load_model, predict
     from fedmix.joining import join
@@ -22,6 +23,7 @@ __all__ = [
     "RunResult",
     "SitePolicy",
     "evaluate",
+    "export",
     "fedmix_loss",
     "join",
     "load_experiment",
@@ -41,6 +43,7 @@ _HOMES = {
     "RunResult": "fedmix.planning",
     "SitePolicy": "fedmix_client.site.policy",
     "evaluate": "fedmix.inference",
+    "export": "fedmix.exporting",
     "fedmix_loss": "fedmix.own_loop",
     "join": "fedmix.joining",
     "load_experiment": "fedmix_common.experiment",

@@ -12,6 +12,7 @@ import typer
 from fedmix.cli import (
     container_commands,
     data_commands,
+    export_command,
     federation_commands,
     report_commands,
     sweep_command,
@@ -22,7 +23,7 @@ from fedmix_common.allocator import keep_freed_memory
 from fedmix_common.errors import FedmixError
 from fedmix_common.systems import require_unix
 
-_ON_ANY_SYSTEM = ("client", "inspect", "evaluate", "predict")
+_ON_ANY_SYSTEM = ("client", "inspect", "evaluate", "predict", "export")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -39,6 +40,7 @@ for command in (
     data_commands.inspect,
     data_commands.evaluate,
     data_commands.predict,
+    export_command.export,
 ):
     app.command(cls=HintingCommand)(command)
 

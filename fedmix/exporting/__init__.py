@@ -1,0 +1,53 @@
+"""A run's model as one ONNX file, with its preprocessing inside."""
+
+import json
+from pathlib import Path
+
+from fedmix.exporting.checking import check
+from fedmix.exporting.network import Network, to_onnx
+from fedmix.exporting.tables import add_columns
+from fedmix.inference import _trained
+from fedmix_common.data.schema import DataSchema
+from fedmix_common.errors import InputError
+from fedmix_common.models import ModelFactory
+from fedmix_common.storage import write_atomically
+from fedmix_server.storage.run_folder import RunFolder
+
+
+def export(
+    run_dir: Path | str,
+    file: Path | str,
+    model: str | ModelFactory | None = None,
+    *,
+    client: str | None = None,
+) -> None:
+    """Write the run's model as ONNX. Nothing is written unless it answers as the model does."""
+    folder, file = RunFolder(run_dir), Path(file)
+    if file.suffix.lower() != ".onnx":
+        raise InputError(f"{file} must end in .onnx.")
+    place = file.parent.resolve() / file.name
+    if place.exists() and place.is_relative_to(folder.path.resolve()):
+        raise InputError(
+            f"{file} exists, and nothing in a run folder is overwritten. Choose another name."
+        )
+    module, schema = _trained(folder, model, client)
+    network = Network(module, schema)
+    exported = to_onnx(network)
+    if schema.columns:
+        add_columns(exported.graph, schema, folder.experiment().data)
+    for key, value in _metadata(folder, schema).items():
+        exported.metadata_props.add(key=key, value=json.dumps(value))
+    content = exported.SerializeToString()
+    check(content, network)
+    write_atomically(file, content)
+
+
+def _metadata(folder: RunFolder, schema: DataSchema) -> dict[str, object]:
+    facts: dict[str, object] = {"classes": schema.classes} if schema.classes else {}
+    if schema.columns:
+        facts["label"] = schema.label
+        facts["input_columns"] = [each.name for each in schema.columns if each.categories is None]
+        facts["category_columns"] = [
+            each.name for each in schema.columns if each.categories is not None
+        ]
+    return facts
