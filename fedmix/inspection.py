@@ -42,10 +42,13 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
         values = column.categories
         kind = "(number)" if values is None else f"(category): one of {listed(values)}"
         yield f"  {column.name!r} {kind}"
+    yield from _quantiles(schema)
     if schema.label:
         yield f"Label: {schema.label!r}"
     yield f"Classes: {listed(schema.classes, _ROWS_SHOWN)}"
     yield f"Records: {sum(sizes)} for training and {len(benchmark.test)} for testing"
+    if benchmark.validation:
+        yield f"Held out to choose the best round: {len(benchmark.validation)}"
     if held_out := sum(map(len, benchmark.held_out.values())):
         yield f"Held out by the clients, to score their own models: {held_out}"
     yield f"Clients: {len(sizes)}, with {sizes[0]} to {sizes[-1]} records each"
@@ -116,6 +119,26 @@ def _description(site: SiteDescription) -> Iterator[str]:
             values if column.categories else _scale(column.scale) if column.scale else "no values"
         )
         yield f"  {column.name!r} ({column.kind}): {told}"
+    if any(site.bins):
+        yield "For quantiles, the means of sorted values in bins of equally many records:"
+    names = [column.name for column in site.columns]
+    for index, means in enumerate(site.bins):
+        if means:
+            yield f"  {_input(names, index)}: {', '.join(f'{mean:.10g}' for mean in means)}"
+
+
+def _quantiles(schema: DataSchema) -> list[str]:
+    names = [name for name, _ in schema.features]
+    rows = [
+        f"  {_input(names, index)}: {', '.join(f'{q:.6g}' for q in values[:: len(values) // 4])}"
+        for index, values in enumerate(schema.quantiles)
+        if values
+    ]
+    return ["Quantiles (lowest, quartiles, highest):", *_first(rows)] if rows else []
+
+
+def _input(names: list[str], index: int) -> str:
+    return repr(names[index]) if names else f"input {index}"
 
 
 def _scale(scale: Scale) -> str:

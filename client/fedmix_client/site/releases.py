@@ -29,6 +29,7 @@ from fedmix_common.data.files import describing
 from fedmix_common.data.files.encoding import encode, split_rows
 from fedmix_common.data.files.raw_dataset import Array, RawDataset
 from fedmix_common.data.names import key_of
+from fedmix_common.data.quantiles import fits_model_to_data
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
@@ -177,9 +178,12 @@ class Releases:
         if terms.budget:
             site = self._within_budget(site, terms, generation)
         elif site.kind != "text":
-            x = self.stored(describing.own_schema(site, data), keep_missing=True)
+            layout = describing.own_schema(site, data)
+            x = self.stored(layout, keep_missing=True)
             scales = describing.measure(x, train, terms.floor)
             site = describing.with_scales(site, [describing.rounded(scale) for scale in scales])
+            if fits_model_to_data(self._experiment):
+                site = describing.with_bins(site, layout, x, train, terms.floor)
         if len(site.model_dump_json().encode()) > MAX_DESCRIPTION_BYTES:
             raise InputError("The data has too many columns, classes or categories to describe.")
         return Entry(

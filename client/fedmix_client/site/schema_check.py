@@ -2,8 +2,10 @@
 
 import math
 
+from fedmix_common import limits
 from fedmix_common.data.description import MAX_INPUT_VALUES, SiteDescription
 from fedmix_common.data.names import absent, by_key, key_of, listed
+from fedmix_common.data.quantiles import LEVELS, MAX_INPUTS
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, Data
@@ -38,6 +40,7 @@ def _check_limits(schema: DataSchema) -> None:
         and math.prod(shape) <= MAX_INPUT_VALUES
         and 2 <= len(schema.classes) <= MAX_CLASSES
         and {len(schema.mean), len(schema.std)} <= scales
+        and (schema.records is None or 1 <= schema.records <= 10**9 * limits.WORKERS)
         and all(std > 0 for std in schema.std)
         and (not schema.columns or shape == (sum(column.width for column in schema.columns),))
         and len({key_of(column.name) for column in schema.columns}) == len(schema.columns)
@@ -45,8 +48,21 @@ def _check_limits(schema: DataSchema) -> None:
         and (schema.kind != "image" or len(shape) == 3)
         and (not schema.holds_pixels or (shape[0] in (1, 3) and max(shape) <= MAX_IMAGE_SIDE))
     )
-    if not is_sound:
+    if not (is_sound and _are_quantiles_sound(schema)):
         raise RefusedError("The coordinator's data schema is malformed or past a site's limits.")
+
+
+def _are_quantiles_sound(schema: DataSchema) -> bool:
+    if not schema.quantiles:
+        return True
+    known = {index: values for index, values in enumerate(schema.quantiles) if values}
+    return (
+        (len(schema.quantiles),) == schema.input_shape
+        and len(known) <= MAX_INPUTS
+        and known.keys() <= set(schema.numeric_inputs)
+        and all(len(values) == len(LEVELS) for values in known.values())
+        and all(list(values) == sorted(values) for values in known.values())
+    )
 
 
 def _check_columns(site: SiteDescription, schema: DataSchema, data: Data) -> None:

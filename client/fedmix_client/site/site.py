@@ -25,9 +25,11 @@ from fedmix_common.data.files import DataSource
 from fedmix_common.data.files.raw_dataset import Array, Request
 from fedmix_common.data.files.reading import with_reading_keys
 from fedmix_common.data.files.sources import read_dataset
+from fedmix_common.data.holdout import MAX_VALIDATION, apart_from
 from fedmix_common.data.names import absent, listed
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
+from fedmix_common.data.windows import WINDOW
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -42,7 +44,9 @@ class Site:
     """
 
     train: Subset
-    test: Subset  # empty if it would hold fewer records than the floor
+    validation: Subset  # empty, like `test`, if it would hold fewer records than the floor
+    test: Subset
+    grouped: Subset  # the training and validation records, which means cover
 
     def __init__(
         self,
@@ -83,20 +87,22 @@ class Site:
         self._check_classes(schema)
         labels, (train, test) = self._dataset.known_labels, self._releases.rows
         y = labels.among(schema.classes)
-        usable = train[y[train] >= 0]
-        if len(usable) < min(self.terms.floor, len(train)):
+        if np.count_nonzero(y[train] >= 0) < min(self.terms.floor, len(train)):
             raise InputError(
                 f"Too few of this site's records have one of the run's classes, which are "
                 f"{listed(schema.classes)}. It has {listed(labels.names)}."
             )
-        # Both sizes are sent. If they followed the schema, a coordinator could guess at unnamed
-        # classes and count them. So other records stand in, and only named classes are tested.
-        train, test = np.resize(usable, len(train)), test[self._is_named()[test]]
+        # The sizes are sent. If they followed the schema, a coordinator could guess at unnamed
+        # classes and count them. So other records stand in, and only named classes are scored.
+        train, validation = self._validation_split(train)
+        train, test = np.resize(train[y[train] >= 0], len(train)), test[self._is_named()[test]]
         if len(test) < self.terms.floor:
             test = test[:0]
         records = Records(torch.from_numpy(self._releases.stored(schema)), torch.from_numpy(y))
         self.train = Subset(records, torch.from_numpy(train))
+        self.validation = Subset(records, torch.from_numpy(validation))
         self.test = Subset(records, torch.from_numpy(test))
+        self.grouped = Subset(records, torch.from_numpy(self._releases.rows[0]))
         self._schema = schema
         self._releases.join()
 
@@ -117,19 +123,31 @@ class Site:
         return with_noise(release.expressed(schema), self._experiment.means.noise, rng)
 
     def hidden_groups(self) -> list[Tensor]:
-        """Positions in `train`: the groups of the release, less the records of unnamed classes.
+        """Positions in `grouped`: the groups of the release, less the records of unnamed classes.
 
         The coordinator could add and drop such a class, and so one record, by changing the schema.
+        Validation records stay in, or it could do the same by changing their share.
         """
         check_hidden_means(self._policy, self.terms.budget)
         if self._is_below_cutoff():
             return []
-        named = self._is_named()
-        position = np.full(len(named), -1)
-        position[self.train.rows.numpy()] = np.arange(len(self.train))
-        rows = (self._releases.rows[0][group.numpy()] for group in self._releases.fixed_groups())
-        groups = (position[some[named[some]]] for some in rows)
-        return [torch.from_numpy(group) for group in groups if len(group) >= self.terms.floor]
+        named = torch.from_numpy(self._is_named())[self.grouped.rows]
+        groups = (group[named[group]] for group in self._releases.fixed_groups())
+        return [group for group in groups if len(group) >= self.terms.floor]
+
+    def _validation_split(self, train: Array) -> tuple[Array, Array]:
+        """Any two validation sets differ by a multiple of the floor, so none shows one record."""
+        floor, wanted = self.terms.floor, self._experiment.stopping.holdout * len(train)
+        named = train[self._is_named()[train]]
+        most = min(MAX_VALIDATION, len(named) // 2)
+        count = floor * min(round(wanted / floor), most // floor) if wanted >= floor else 0
+        if count and self.describe().kind == "text":
+            # Windows overlap, so they come from the end, and their neighbours are not trained on.
+            validation = np.sort(named)[-count:]
+            rest = apart_from(train, validation, WINDOW)
+            return (rest, validation) if len(rest) >= count else (train, train[:0])
+        validation = named[len(named) - count :]
+        return train[~np.isin(train, validation)], validation
 
     def _is_below_cutoff(self) -> bool:
         return self.describe().records < self._experiment.means.cutoff

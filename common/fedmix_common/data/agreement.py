@@ -13,6 +13,12 @@ from fedmix_common.data.description import (
     SiteDescription,
 )
 from fedmix_common.data.names import absent, by_key, distinct, equal_numbers, key_of, listed, tidy
+from fedmix_common.data.quantiles import (
+    MAX_INPUTS,
+    fits_model_to_data,
+    normal_bins,
+    pooled_quantiles,
+)
 from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
@@ -26,7 +32,16 @@ _OTHER_DEPTH = 3  # a ratio of spreads; 14 bits in a 16-bit file make it 4
 
 
 def agree(descriptions: _Sites, experiment: Experiment) -> DataSchema:
-    sites, data = dict(sorted(descriptions.items())), experiment.data
+    sites = dict(sorted(descriptions.items()))
+    schema = _layout_and_scales(sites, experiment)
+    if not fits_model_to_data(experiment):
+        return schema
+    records = sum(site.records for site in sites.values())
+    return schema.model_copy(update={"records": records, "quantiles": _quantiles(sites, schema)})
+
+
+def _layout_and_scales(sites: _Sites, experiment: Experiment) -> DataSchema:
+    data = experiment.data
     if not sites:
         raise InputError("No site has described its data.")
     _same(sites, "hold different kinds of data", lambda site: site.summary)
@@ -201,6 +216,31 @@ def _united(what: str, lists: Iterable[Sequence[str]], data: Data) -> tuple[str,
             "--set data.spellings=same, or different."
         )
     return names
+
+
+def _quantiles(sites: _Sites, schema: DataSchema) -> tuple[tuple[float, ...], ...]:
+    numeric = set(schema.numeric_inputs)
+    if not 0 < len(numeric) <= MAX_INPUTS:
+        return ()
+    inputs = range(schema.input_shape[0])
+    keys = [key_of(name) for name, _ in schema.features] or [*map(str, inputs)]
+    told = [(site.records, _bins(site)) for site in sites.values()]
+    return tuple(
+        pooled_quantiles((records, bins.get(key, ())) for records, bins in told)
+        if index in numeric
+        else ()
+        for index, key in enumerate(keys)
+    )
+
+
+def _bins(site: SiteDescription) -> dict[str, Sequence[float]]:
+    """By a column's key or an input's number. A site without bins counts as normal."""
+    scales = {key_of(column.name): column.scale for column in site.columns} or {
+        str(index): scale for index, scale in enumerate(site.scales)
+    }
+    if site.bins:
+        return dict(zip(scales, site.bins, strict=False))
+    return {key: normal_bins(*scale) for key, scale in scales.items() if scale}
 
 
 def _pooled(parts: Iterable[tuple[int, Scale]], bounds: tuple[float, float] | None) -> Scale:

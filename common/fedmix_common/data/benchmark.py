@@ -11,9 +11,10 @@ import torch
 from numpy.random import Generator
 
 from fedmix_common.data.corpus import Corpus, listed_rows
-from fedmix_common.data.holdout import apart_from, around_listed, hold_out
+from fedmix_common.data.holdout import MAX_VALIDATION, apart_from, around_listed, hold_out
 from fedmix_common.data.partitions import deal, draw_owners, grouped, thinned
 from fedmix_common.data.public import read_public
+from fedmix_common.data.quantiles import fits_model_to_data
 from fedmix_common.data.records import Benchmark, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
@@ -51,15 +52,21 @@ def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
 
     dealt = _client_rows(corpus, experiment, listed)
     rows, own_tests = _personal_split(corpus, experiment, dealt)
+    records = sum(map(len, rows.values()))
+    rows, validation = _validation_split(corpus, experiment, rows)
     if experiment.method.name == "pooled":
         rows = {"pooled": _joined(rows)}
         own_tests = {"pooled": _joined(own_tests)} if own_tests else {}
     clients, held_out = _subsets(corpus, rows), _subsets(corpus, own_tests)
     schema = _with_statistics(corpus, _joined(rows))
+    if experiment.is_own_data and fits_model_to_data(experiment):
+        schema = schema.model_copy(update={"records": records})
     parts = [*clients.items(), ("", test_set), *held_out.items()]
+    if experiment.stopping.holdout:
+        parts.append(("validation", validation))
     fingerprint = _fingerprint(corpus.digest, schema, parts)
     indices = {name: np.sort(corpus.positions[part]) for name, part in dealt.items()}
-    return Benchmark(schema, clients, test_set, held_out, fingerprint, indices)
+    return Benchmark(schema, clients, test_set, validation, held_out, fingerprint, indices)
 
 
 def _read(experiment: Experiment, path: Path | None) -> Corpus:
@@ -184,6 +191,20 @@ def _personal_split(corpus: Corpus, experiment: Experiment, dealt: _Rows) -> tup
     if not any(map(len, test.values())):
         raise InputError("No client has a record to hold out. Raise personal.holdout.")
     return train, {name: rows for name, rows in test.items() if len(rows)}
+
+
+def _validation_split(corpus: Corpus, experiment: Experiment, dealt: _Rows) -> tuple[_Rows, Subset]:
+    """Each client's training rows, and the records of all whose loss picks the best round."""
+    if not (share := experiment.stopping.holdout):
+        return dealt, Subset(corpus.records, torch.zeros(0, dtype=torch.long))
+    gap, train, watched = _gap(corpus), {}, {}
+    for name, rows in dealt.items():
+        random = random_for(experiment.partition_seed, "stopping holdout", client=name)
+        order = rows if gap else random.permutation(rows)
+        parts = hold_out([order], min(share, MAX_VALIDATION / len(rows)), round_up=False)
+        train[name], watched[name] = map(np.sort, parts)
+    unseen = apart_from(_joined(watched), _joined(train), gap)
+    return train, Subset(corpus.records, torch.from_numpy(unseen))
 
 
 def _joined(rows: _Rows) -> np.ndarray:

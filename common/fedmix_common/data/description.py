@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from fedmix_common import limits
 from fedmix_common.data.names import key_of
+from fedmix_common.data.quantiles import MAX_BINS, MAX_INPUTS
 from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, MAX_VALUE
 
 MAX_DESCRIPTION_BYTES = 1_000_000
@@ -14,10 +15,10 @@ MAX_INPUT_VALUES = 3 * MAX_IMAGE_SIDE**2
 MAX_NAME_LENGTH = 200
 MAX_CATEGORIES = 1000
 
-Scale = tuple[  # a mean and a standard deviation, in stored units
-    Annotated[float, Field(ge=-2 * MAX_VALUE, le=2 * MAX_VALUE)],
-    Annotated[float, Field(ge=0, le=2 * MAX_VALUE)],
-]
+_Value = Annotated[float, Field(ge=-2 * MAX_VALUE, le=2 * MAX_VALUE)]  # in stored units
+Scale = tuple[_Value, Annotated[float, Field(ge=0, le=2 * MAX_VALUE)]]  # a mean and a deviation
+# The mean of each bin, when an input's sorted values are cut into bins of equally many records.
+Bins = Annotated[tuple[_Value, ...], Field(max_length=MAX_BINS)]
 _Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
@@ -43,6 +44,7 @@ class SiteDescription(_Message):
     scales: tuple[Scale, ...] = ()  # one for each entry of an input's first axis, or none
     columns: tuple[ColumnDescription, ...] = Field((), max_length=limits.TABLE_COLUMNS)
     label: _Name | None = None
+    bins: tuple[Bins, ...] = ()  # for each column, or each input of a vector, or none
 
     @property
     def summary(self) -> str:
@@ -69,6 +71,12 @@ class SiteDescription(_Message):
             raise ValueError(f"an image has 1 or 3 channels, and sides up to {MAX_IMAGE_SIDE}")
         if self.scales and (len(self.scales),) != self.shape[:1]:
             raise ValueError("there is one scale for each entry of the first axis")
+        if self.bins and (len(self.bins),) != (self.shape or (len(self.columns),)):
+            raise ValueError("there are bins for each column, or for each input of a vector")
+        if sum(map(bool, self.bins)) > MAX_INPUTS:
+            raise ValueError(f"at most {MAX_INPUTS} inputs have bins")
+        if any(list(means) != sorted(means) for means in self.bins):
+            raise ValueError("the means of bins ascend")
         if len({key_of(column.name) for column in self.columns}) < len(self.columns):
             raise ValueError("a column appears twice")
         return self

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+MAX_VALIDATION = 1000  # records of one client; more would only slow each round
+
 
 def hold_out(
     groups: Iterable[np.ndarray], share: float, gap: int = 0, *, round_up: bool = True

@@ -14,7 +14,7 @@ class Records:
     """Inputs as they are stored, which `DataSchema.standardise` turns into a model's inputs."""
 
     x: Tensor  # may be memory-mapped or a strided view, so index it rather than copy it
-    y: Tensor  # class indices, int64
+    y: Tensor  # class indices in int64, or for regression standardised numbers in float32
 
     def __len__(self) -> int:
         return len(self.y)
@@ -59,6 +59,7 @@ class Benchmark:
     schema: DataSchema
     clients: dict[str, Subset]  # all are subsets of the same `Records`
     test: Subset
+    validation: Subset  # of all clients, under `stopping.holdout`; nobody trains on them
     held_out: dict[str, Subset]  # each client's own test records, under `personal.epochs`
     fingerprint: str  # equal in two processes only if they hold the same records and split
     indices: dict[str, np.ndarray]  # what the partition deals, in the source's own order

@@ -48,7 +48,8 @@ class DataSchema(BaseModel):
     target: tuple[float, float] | None = None
     # For tables and vectors: evenly spaced quantiles of each input in stored units, or none.
     quantiles: tuple[tuple[float, ...], ...] = ()
-    records: int | None = None  # for training, in all; of users' own data only
+    # For training and validation, in all; of users' own data only.
+    records: int | None = None
 
     @property
     def holds_pixels(self) -> bool:
@@ -67,6 +68,14 @@ class DataSchema(BaseModel):
             for column in self.columns
             for category in ([None] if column.categories is None else column.categories)
         ]
+
+    @property
+    def numeric_inputs(self) -> list[int]:
+        """The inputs of a table or a vector that stand for no category."""
+        if self.columns:
+            return [index for index, (_, value) in enumerate(self.features) if value is None]
+        is_vector = self.kind == "array" and len(self.input_shape) == 1
+        return list(range(self.input_shape[0])) if is_vector else []
 
     def standardise(self, x: Tensor) -> Tensor:
         """Turn a batch of stored inputs into the model's inputs."""

@@ -10,12 +10,14 @@ from pydantic import ValidationError
 from fedmix_common.data.agreement import declared_bounds, declared_names
 from fedmix_common.data.description import (
     MAX_NAME_LENGTH,
+    Bins,
     ColumnDescription,
     Scale,
     SiteDescription,
 )
 from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Array, RawDataset
 from fedmix_common.data.names import by_key, key_of, listed
+from fedmix_common.data.quantiles import MAX_BINS, MAX_INPUTS
 from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import Data
@@ -114,6 +116,31 @@ def with_scales(site: SiteDescription, scales: list[Scale | None]) -> SiteDescri
     return site.model_copy(update={"columns": tuple(columns)})
 
 
+def with_bins(
+    site: SiteDescription, layout: DataSchema, x: Array, rows: Array, floor: int
+) -> SiteDescription:
+    """Adds what the coordinator makes quantiles from. `x` is in `layout`, the site's own."""
+    if not 0 < len(numeric := layout.numeric_inputs) <= MAX_INPUTS:
+        return site
+    found = (_bin_means(tamed(x[:, index], rows, floor), floor) for index in numeric)
+    bins = [() if column.kind == "category" else next(found) for column in site.columns]
+    return site.model_copy(update={"bins": tuple(bins or found)})
+
+
+def _bin_means(values: Array, floor: int) -> Bins:
+    present = np.sort(values[~np.isnan(values)])
+    if not (count := min(MAX_BINS, len(present) // floor)):
+        return ()
+    means = sorted(float(part.mean()) for part in np.array_split(present, count))
+    spread = float(present.std())
+    return tuple(_round(mean, spread, 3) for mean in means)
+
+
+def tamed(values: Array, rows: Array, floor: int) -> Array:
+    """One column's values at `rows`, as `tamed_blocks` gives them."""
+    return next(tamed_blocks(values[:, None], rows, floor))[1][:, 0]
+
+
 def tamed_blocks(x: Array, rows: Array, floor: int) -> Iterator[tuple[slice, Array]]:
     """Some columns at a time, with extreme values pulled in, since they would show in a mean.
 
@@ -136,10 +163,11 @@ def tamed_blocks(x: Array, rows: Array, floor: int) -> Iterator[tuple[slice, Arr
 
 def rounded(scale: Scale | None) -> Scale | None:
     """Two digits of the spread are enough to scale by, and too few to subtract a record with."""
-    if scale is None or not scale[1]:
-        return scale
-    digits = 1 - math.floor(math.log10(scale[1]))
-    return round(scale[0], digits), round(scale[1], digits)
+    return scale and (_round(scale[0], scale[1], 2), _round(scale[1], scale[1], 2))
+
+
+def _round(value: float, spread: float, digits: int) -> float:
+    return round(value, digits - 1 - math.floor(math.log10(spread))) if spread else value
 
 
 def input_columns(table: "Table", data: Data) -> dict[str, str]:

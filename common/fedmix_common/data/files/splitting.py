@@ -17,6 +17,7 @@ from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Request
 from fedmix_common.data.files.scratch import require_space
 from fedmix_common.data.files.sources import read_dataset, within_memory
 from fedmix_common.data.holdout import around_listed
+from fedmix_common.data.quantiles import exact_quantiles, fits_model_to_data
 from fedmix_common.data.records import Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import WINDOW
@@ -34,6 +35,7 @@ def read_for_benchmark(experiment: Experiment, path: Path) -> Corpus:
     settings = experiment.data.model_dump_json(exclude={"path", "validation", "test_records"})
     listing = label_of(experiment.partition.indices or "")
     key = f"files/{experiment.partition_seed}/{listing}/{settings}/{files_key(files)}"
+    key += "/quantiles" * fits_model_to_data(experiment)
     with within_memory(path):
         folder = cached_with_notices(key, lambda folder: _build(experiment, path, folder))
     facts = json.loads((folder / "facts.json").read_text())
@@ -69,10 +71,16 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
         train, test = around_listed(listed, train, test, gap)
 
     description = outline(dataset, train, 1, data)
-    x = encode(dataset, own_schema(description, data), keep_missing=True)
+    layout = own_schema(description, data)
+    x = encode(dataset, layout, keep_missing=True)
     if description.kind != "text":
         description = with_scales(description, measure(x, train, 1))
     schema = agree({path.name: description}, experiment)
+    if schema.quantiles:  # here the records are at hand, so nothing need be estimated
+        quantiles = list(schema.quantiles)
+        for ours, own in zip(schema.numeric_inputs, layout.numeric_inputs, strict=True):
+            quantiles[ours] = exact_quantiles(x[train, own])
+        schema = schema.model_copy(update={"quantiles": tuple(quantiles)})
     if schema.columns:
         x = encode(dataset, schema)
 
