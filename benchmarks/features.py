@@ -29,8 +29,8 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.evaluation import evaluate
 from fedmix_common.models import build_model
 from fedmix_common.tensors.codec import pack
+from fedmix_common.updates.state import GlobalState
 from fedmix_server.means.pooling import make_pool
-from fedmix_server.state import GlobalState
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 from measure import FEDMIX, memory_mb

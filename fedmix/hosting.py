@@ -19,7 +19,7 @@ from fedmix_common.experiment import Experiment, load_experiment
 from fedmix_common.models import ModelFactory
 from fedmix_common.wire.address import Address
 from fedmix_server.service.listener import choose_addresses
-from fedmix_server.storage.header import as_stored, default_folder
+from fedmix_server.storage.header import default_folder
 from fedmix_server.trust.certificates import read_identity
 from fedmix_server.trust.location import remember, secrets_folder
 from fedmix_server.trust.secrets import Secrets
@@ -50,7 +50,7 @@ def serve(
     metrics.
     """
     folder = Path(out) if out else default_folder(experiment)
-    resolved = as_stored(with_model(load_experiment(experiment), model), folder)
+    resolved = with_model(load_experiment(experiment), model)
     bound, advertised = choose_addresses(listen, advertise)
     identity = read_identity(Path(certificates)) if certificates else None
     kept_in = secrets_folder(folder, Path(secrets) if secrets else None)

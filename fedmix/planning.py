@@ -25,6 +25,7 @@ from fedmix_common.wire.address import Address
 from fedmix_server import serving
 from fedmix_server.progress.status import RunStatus
 from fedmix_server.progress.status_file import read_status
+from fedmix_server.storage.header import as_stored
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
@@ -43,9 +44,14 @@ class RunResult:
         return list(RunFolder(self.folder).metrics)
 
     @property
+    def delivered(self) -> RoundMetrics:
+        """Of the round whose model the run gives: the best, or else the last."""
+        return RunFolder(self.folder).delivered_metrics()
+
+    @property
     def accuracy(self) -> float | None:
-        """Of the last round. It is None only if nobody had held-out records."""
-        return self.metrics[-1].accuracy
+        """Of that round. It is None for a regression, or if nobody had held-out records."""
+        return self.delivered.accuracy
 
 
 def plan_server(
@@ -57,7 +63,7 @@ def plan_server(
     on_status: OnStatus | None = None,
 ) -> serving.ServerPlan:
     """Load the data and try the model, so that a mistake shows before anything has started."""
-    RunFolder(out).check_usable(experiment)
+    RunFolder(out).check_usable(experiment := as_stored(experiment, out))
     spec = worker_model(experiment, model)
     factory = resolve_factory(spec) if isinstance(spec, str) else spec
     method_file = MethodFile(experiment.method.name) if experiment.method.is_custom else None

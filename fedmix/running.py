@@ -31,7 +31,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import load_experiment
 from fedmix_common.models import ModelFactory
 from fedmix_common.storage import cache_dir
-from fedmix_server.storage.header import as_stored, default_folder
+from fedmix_server.storage.header import default_folder
 from fedmix_server.storage.lock import exclusive
 from fedmix_server.trust.secrets import Secrets
 
@@ -62,7 +62,7 @@ def run(
         raise InputError(f"--workers must be at least 1, not {workers}.")
     folder = Path(out) if out else default_folder(experiment)
     with _data_as_files(data, folder) as settings, TemporaryDirectory(prefix="fedmix-") as secrets:
-        resolved = as_stored(with_model(load_experiment(experiment, settings), model), folder)
+        resolved = with_model(load_experiment(experiment, settings), model)
         if resolved.is_sites_run:
             raise InputError(
                 "A sites run needs `fedmix server`, and `fedmix client --data` at each site."

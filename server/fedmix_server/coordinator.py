@@ -20,13 +20,13 @@ from fedmix_common.tensors.codec import join_groups, pack, parameter_names, unpa
 from fedmix_common.tensors.flat import FlatTensors
 from fedmix_common.updates.pipeline import Pipeline
 from fedmix_common.updates.rules import most_weight
+from fedmix_common.updates.state import GlobalState, advance
 from fedmix_server.global_model import check_state_size, start_or_resume
 from fedmix_server.means.pool import MeansPool
 from fedmix_server.population.base import Population
 from fedmix_server.recorder import Recorder
 from fedmix_server.rounds.cohort import choose_cohort
 from fedmix_server.rounds.collectors import ScoreCollector, UpdateCollector
-from fedmix_server.state import GlobalState, advance
 from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 from fedmix_server.storage.run_folder import RunFolder
 from fedmix_server.workers.registry import Kind

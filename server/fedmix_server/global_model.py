@@ -13,7 +13,7 @@ from fedmix_common.models.layers import example_batch
 from fedmix_common.models.trainable import frozen_names, local_names
 from fedmix_common.tensors.codec import layout_of, pack, unpack
 from fedmix_common.tensors.flat import FlatTensors, arrange, layout_difference, size_of, values_in
-from fedmix_server.state import GlobalState
+from fedmix_common.updates.state import GlobalState
 from fedmix_server.storage.run_folder import RunFolder
 
 log = logging.getLogger("fedmix")

@@ -14,8 +14,8 @@ from fedmix_common.experiment.advice import likely_cause
 from fedmix_common.seeds import random_for
 from fedmix_common.tasks import Score, pooled
 from fedmix_common.tensors.codec import split_groups, unpack
+from fedmix_common.updates.state import GlobalState
 from fedmix_server.rounds.collapse import CollapseWatch
-from fedmix_server.state import GlobalState
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 

@@ -16,8 +16,8 @@ from fedmix_common.updates.compression import Compression
 from fedmix_common.updates.exact_sum import ExactSum
 from fedmix_common.updates.pipeline import Aggregation, Pipeline, Upload
 from fedmix_common.updates.rules import TrimmedMean, most_weight
+from fedmix_common.updates.state import GlobalState, advance
 from fedmix_server.means.pooling import label_prior, make_pool
-from fedmix_server.state import GlobalState, advance
 
 
 def model(*values):

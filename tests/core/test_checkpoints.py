@@ -5,7 +5,7 @@ import torch
 
 from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.flat import ITEM_BYTES
-from fedmix_server.state import GlobalState
+from fedmix_common.updates.state import GlobalState
 from fedmix_server.storage.checkpoints import Checkpoints
 
 

@@ -16,6 +16,8 @@ def with_format_1_defaults(experiment: Experiment) -> Experiment:
             del values[key]
     if experiment.means.model_fields_set:
         values.setdefault("means.rehearse", 0.0)
+    if experiment.is_own_data:
+        values = {"rounds": 50, "model.name": "mlp", "stopping.holdout": 0.0} | values
     if experiment.is_sites_run:
         majority = experiment.clients_per_round // 2 + 1
         values.setdefault("sites.quorum", max(majority, experiment.aggregate.least_updates))

@@ -22,8 +22,8 @@ _MIXING = Only("method.name", *MIXING_METHODS)
 
 class Model(Section):
     name: str = Field("mlp", pattern=rf"^({'|'.join(_MODELS)}|custom|.+:[A-Za-z_]\w*)$")
-    """auto, table, linear, mlp, cnn, lenet5, lenet-small, vgg, lstm, `torchvision:NAME` or a factory
-    `FILE.py:NAME`. For your own data the default is auto."""
+    """auto, table, linear, mlp, cnn, lenet5, lenet-small, vgg, lstm, `torchvision:NAME` or a
+    factory `FILE.py:NAME`. For your own data the default is auto."""
     weights: str | None = None
     """Initial weights: a safetensors file, or a `state_dict` in a `.pth` or `.pt` file."""
 
@@ -98,6 +98,8 @@ class Means(Section):
             yield 'means.rehearse needs means.source = "pool"'
         elif self.group_size == "all" and "group_size" in self.model_fields_set:
             yield "means.rehearse needs a pool of many means: set means.group_size, such as to 10"
+        if experiment.data.task == "regression":
+            yield "means.rehearse keeps classes that a client lacks, and a regression has none"
         if self.fold == "all":
             yield 'means.rehearse needs a pool of many means, and not means.fold = "all"'
         if experiment.method.layer or experiment.data.source == "shakespeare":
@@ -116,7 +118,7 @@ class Train(Section):
     batch_size: int = Field(10, ge=1)
     """Records in a step."""
     fit_batches: bool = False
-    """Shrink a client's batches, down to 8 records, so that a round's `steps` make about one epoch."""
+    """Shrink a client's batches, down to 8 records, so that its `steps` make about one epoch."""
     optimiser: Literal["sgd", "adamw"] = "sgd"
     """Each client's optimiser. Its state starts from zero in each round."""
     lr: float = Field(0.01, gt=0)
@@ -155,6 +157,8 @@ class Train(Section):
         return self.lr * self.lr_decay**elapsed
 
     def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if self.logit_adjust and experiment.data.task == "regression":
+            yield "train.logit_adjust needs classes, and data.task is regression"
         if self.augment and experiment.data.source == "shakespeare":
             yield "train.augment crops and flips images, and shakespeare is text"
 

@@ -9,7 +9,15 @@ from pydantic.fields import FieldInfo
 
 from fedmix_common.experiment.data import Data
 from fedmix_common.experiment.indices import label_of
-from fedmix_common.experiment.learning import MEAN_METHODS, Means, Method, Model, Personal, Train
+from fedmix_common.experiment.learning import (
+    MEAN_METHODS,
+    TABLE_MODELS,
+    Means,
+    Method,
+    Model,
+    Personal,
+    Train,
+)
 from fedmix_common.experiment.partition import Partition
 from fedmix_common.experiment.rounds import Aggregate, Sites, Stopping
 from fedmix_common.experiment.section import Only, Section
@@ -21,6 +29,14 @@ _TUNED = {
     "aggregate.momentum": 0.8,
     "aggregate.moving_average": 0.95,
 }
+# A model that suits the data brings values for these, once the data is known. See auto.py.
+OPEN_KEYS = (
+    *("train.epochs", "train.steps", "train.batch_size", "train.fit_batches"),
+    *("train.lr", "train.weight_decay", "method.lam", "means.fold", "sites.compare"),
+    *("aggregate.momentum", "aggregate.moving_average"),
+)
+_OWN_DATA = {"model.name": "auto", "stopping.holdout": 0.15}
+_UNTIL_NO_BETTER = {"rounds": 300, "stopping.patience": 30}
 _REHEARSAL_WEIGHT = 0.1
 _REHEARSAL_GROUPS = {"means.group_size": 10, "means.grouping": "class"}
 
@@ -86,6 +102,12 @@ class Experiment(Section):
         quorum = self.sites.quorum if self.is_sites_run else self.clients_per_round
         return min(quorum, self.clients_per_round)
 
+    def open_keys(self) -> list[str]:
+        """Those that the model has yet to choose."""
+        if self.model.name not in ("auto", *TABLE_MODELS):
+            return []
+        return [key for key in OPEN_KEYS if not (self._was_set(key) or self.unmet_condition(key))]
+
     def is_evaluated(self, round_number: int) -> bool:
         return round_number % self.evaluate_every == 0 or round_number == self.rounds
 
@@ -105,8 +127,13 @@ class Experiment(Section):
 
         A partition file is given by its name and hash, unless the result must be `whole` to load.
         """
+        open_keys = self.open_keys()
         tables = self.model_dump(mode="json")
-        values = {key: _look_up(tables, key) for key in KEYS if not self.unmet_condition(key)}
+        values = {
+            key: _look_up(tables, key)
+            for key in KEYS
+            if not (self.unmet_condition(key) or key in open_keys)
+        }
         if self.partition.indices and not whole:
             values["partition.indices"] = label_of(self.partition.indices)
         return spread_options({key: value for key, value in values.items() if value is not None})
@@ -139,6 +166,14 @@ class Experiment(Section):
             self._default("partition.kind", "file")
         elif self.data.group:
             self._default("partition.kind", "natural")
+        elif self.data.task == "regression" and not self.is_sites_run:
+            self._default("partition.kind", "iid")
+        if self.is_own_data:
+            for key, value in _OWN_DATA.items():
+                self._default(key, value)
+            if self.stopping.holdout and not self._was_set("rounds"):
+                for key, value in _UNTIL_NO_BETTER.items():
+                    self._default(key, value)
         if self.method.name == "fedprox":
             self._default("method.mu", 0.1)
         if self.method.is_custom and self.is_sites_run:

@@ -6,11 +6,13 @@ from torch.nn.parameter import is_lazy
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError, InputError
 from fedmix_common.experiment import Experiment
-from fedmix_common.experiment.learning import MIXING_METHODS
+from fedmix_common.experiment.auto import choices_for, with_choices
+from fedmix_common.experiment.learning import MIXING_METHODS, TABLE_MODELS
 from fedmix_common.models.derivative import lacks_derivative, warn_of_no_derivative
 from fedmix_common.models.factories import ModelFactory, resolve_factory
 from fedmix_common.models.layers import example_batch, inspecting, mixable_layers, token_embedding
 from fedmix_common.models.outputs import as_logits
+from fedmix_common.models.table import TableModel
 from fedmix_common.models.weights import load_weights
 from fedmix_common.seeds import derive_seed, seeded_torch
 from fedmix_common.tasks import task_of
@@ -20,6 +22,7 @@ def build_model(
     experiment: Experiment, schema: DataSchema, factory: ModelFactory | None = None
 ) -> nn.Module:
     """Make the initial model. It never imports a custom one: the caller passes its `factory`."""
+    experiment = with_choices(experiment, choices_for(experiment, schema))
     name = experiment.model.name
     if factory is None:
         if experiment.model.is_custom:
@@ -30,7 +33,7 @@ def build_model(
         if (name == "lstm") != (schema.kind == "text"):
             advice = "lstm" if schema.kind == "text" else "mlp"
             raise InputError(f"{name} does not fit {schema.kind} data. Try model.name = {advice}.")
-        factory = resolve_factory(name)
+        factory = _table_factory(schema, name) if name in TABLE_MODELS else resolve_factory(name)
     if experiment.train.augment and schema.kind != "image":
         raise InputError(f"train.augment crops and flips images, but this is {schema.kind} data.")
     if experiment.means.rehearse and schema.kind == "text":
@@ -50,6 +53,10 @@ def build_model(
     if experiment.model.weights:
         load_weights(model, experiment.model.weights, task_of(schema).outputs)
     return model
+
+
+def _table_factory(schema: DataSchema, name: str) -> ModelFactory:
+    return lambda _shape, outputs: TableModel(schema, outputs, is_linear=name == "linear")
 
 
 def _check_logits(model: object, name: str, schema: DataSchema) -> None:

@@ -14,7 +14,7 @@ from fedmix_common.tasks import task_of
 from fedmix_common.tensors.codec import pack
 from fedmix_common.tensors.flat import FlatTensors, size_of
 from fedmix_common.updates.rules import most_weight
-from fedmix_server.means.pooling import label_prior, make_pool
+from fedmix_server.means.pooling import label_prior, make_pool, overall_mean
 from fedmix_server.population.base import Population
 from fedmix_server.rounds.collectors import MeansCollector, means_layout
 from fedmix_server.storage.details import Details
@@ -100,15 +100,17 @@ class MeansPool:
     def _rebuild(self) -> None:
         flat, pool = FlatTensors.empty(()), None
         if self._parts:
-            experiment = self._experiment
-            pool = make_pool(
-                list(self._parts.values()), experiment.seed, int(experiment.means.fold)
-            )
+            experiment, fold = self._experiment, self._experiment.means.fold
+            by_records = self._parts, self._records, most_weight(experiment, self._records)
+            if fold == "all":
+                pool = overall_mean(*by_records)
+            else:
+                pool = make_pool(list(self._parts.values()), experiment.seed, fold)
             if experiment.is_sites_run and not experiment.method.layer:
                 # Every site trains on every mean, so one far outside the data would harm them all.
                 reach = _MOST_DEVIATIONS + 6 * experiment.means.noise
                 pool.x.clamp_(-reach, reach)
-            prior = label_prior(self._parts, self._records, most_weight(experiment, self._records))
+            prior = label_prior(*by_records)
             flat = pack({"x": pool.x, "y": pool.y, "prior": prior})
         if not (self._flat and np.array_equal(self._flat.buffer, flat.buffer)):
             self._flat, self._payloads = flat, [Payload("pool", flat)]

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from fedmix_common.data.records import Means
 
@@ -26,12 +27,21 @@ def make_pool(parts: Sequence[Means], seed: int, fold: int) -> Means:
     return Means(*(torch.stack([rows[group].mean(0) for group in groups]) for rows in (x, y)))
 
 
-def label_prior(
-    parts: Mapping[str, Means], records: Mapping[str, int], most: float
-) -> torch.Tensor:
+def label_prior(parts: Mapping[str, Means], records: Mapping[str, int], most: float) -> Tensor:
     """Each class's share of the records, as far as the label means tell."""
-    names = sorted(parts)
     # Noise, or a faulty site, can give labels that are no distribution.
-    mixes = torch.stack([parts[name].y.double().mean(0) for name in names]).clamp_min(1e-9)
-    weights = torch.tensor([[min(records[name], most)] for name in names], dtype=torch.float64)
-    return ((weights * mixes / mixes.sum(1, keepdim=True)).sum(0) / weights.sum()).float()
+    mixes = {name: part.y.double().mean(0).clamp_min(1e-9) for name, part in parts.items()}
+    return _by_records({name: mix / mix.sum() for name, mix in mixes.items()}, records, most)
+
+
+def overall_mean(parts: Mapping[str, Means], records: Mapping[str, int], most: float) -> Means:
+    """One mean, of all the records behind the clients' means."""
+    x = _by_records({name: part.x.double().mean(0) for name, part in parts.items()}, records, most)
+    y = _by_records({name: part.y.double().mean(0) for name, part in parts.items()}, records, most)
+    return Means(x[None], y[None])
+
+
+def _by_records(values: Mapping[str, Tensor], records: Mapping[str, int], most: float) -> Tensor:
+    weights = {name: min(records[name], most) for name in sorted(values)}
+    total = torch.stack([weight * values[name] for name, weight in weights.items()]).sum(0)
+    return (total / sum(weights.values())).float()

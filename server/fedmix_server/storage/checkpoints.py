@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedmix_common.storage import write_atomically
 from fedmix_common.tensors.codec import join_groups, pack, split_groups, unpack
-from fedmix_server.state import GlobalState
+from fedmix_common.updates.state import Best, GlobalState
 
 log = logging.getLogger("fedmix")
 _NAME = re.compile(r"round-(\d+)-([0-9a-f]{8})\.safetensors")
@@ -33,6 +33,9 @@ class Checkpoints:
             "server": state.server,
             **{f"client {quote(name, safe='')}": kept for name, kept in state.clients.items()},
         }
+        if best := state.best:
+            figures = torch.tensor([best.round, best.loss, best.records], dtype=torch.float64)
+            groups |= {"best": unpack(best.weights), "best figures": {"": figures}}
         content = _serialised(join_groups(groups))
         name = f"round-{state.round:06}-{zlib.crc32(content):08x}.safetensors"
         write_atomically(self._folder / name, content)
@@ -75,6 +78,10 @@ def _state(round_number: int, tensors: dict[str, Tensor]) -> GlobalState:
         parts = control.split([spec.values for spec in weights.layout])
         for spec, part in zip(weights.layout, parts, strict=True):
             groups["server"][f"control/{client}/{spec.name}"] = part.view(spec.shape)
+    best = None
+    if groups["best figures"]:
+        number, loss, records = groups["best figures"][""].tolist()
+        best = Best(int(number), loss, int(records), pack(groups["best"]))
     return GlobalState(
         round_number,
         weights,
@@ -83,4 +90,5 @@ def _state(round_number: int, tensors: dict[str, Tensor]) -> GlobalState:
         groups["squares"],
         groups["server"],
         {unquote(name[7:]): kept for name, kept in groups.items() if name.startswith("client ")},
+        best,
     )

@@ -9,15 +9,22 @@ from pydantic import BaseModel, Field
 
 from fedmix_common.errors import InputError, StorageError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.auto import with_choices
 from fedmix_common.experiment.data import READING_KEYS
 from fedmix_common.experiment.format_1 import with_format_1_defaults
 from fedmix_common.experiment.loading import flatten, from_keys, read_toml
-from fedmix_server.storage.metrics import METRICS_FILE
+from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog
 
 FORMAT_VERSION = 2
 INFO_FILE = "run.json"
 EXPERIMENT_FILE = "experiment.toml"
-_ADJUSTABLE = ("sites.quorum", "sites.deadline", "sites.same_units")
+_ADJUSTABLE = (
+    "sites.quorum",
+    "sites.deadline",
+    "sites.same_units",
+    "sites.compare",
+    "stopping.patience",
+)
 
 
 class RunHeader(BaseModel):
@@ -25,6 +32,7 @@ class RunHeader(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     state: Literal["unfinished", "finished", "diverged", "failed"] = "unfinished"
     error: str | None = None
+    chosen: list[str] = []  # the keys whose values came with the model that suits the data
 
 
 Header = TypeVar("Header", bound=RunHeader)
@@ -55,18 +63,26 @@ def default_folder(experiment: Experiment | str | Path) -> Path:
 def as_stored(experiment: Experiment, folder: Path) -> Experiment:
     """The experiment under the defaults that the run in `folder` began with."""
     has_trained = (folder / INFO_FILE).exists() and (folder / METRICS_FILE).exists()
-    if has_trained and read_header(folder, RunHeader).version == 1:
+    if not has_trained:
+        return experiment
+    header = read_header(folder, RunHeader)
+    if header.version == 1:
         former = with_format_1_defaults(experiment)
-        if not differences(folder, former):
-            return former
-    return experiment
+        return experiment if differences(folder, former) else former
+    stored, is_auto = read_experiment(folder), experiment.model.name == "auto"
+    keys = {*experiment.open_keys(), *["model.name"] * is_auto}.intersection(header.chosen)
+    return with_choices(experiment, {key: stored.value(key) for key in keys})
 
 
 def differences(folder: Path, wanted: Experiment) -> list[str]:
     """Those that keep `wanted` from going on where the run in `folder` stopped."""
     old, new = read_experiment(folder).resolved(), wanted.resolved()
     free = set(_ADJUSTABLE)
-    if new["rounds"] > old["rounds"] and wanted.train.schedule != "cosine":
+    # A run that stopped by itself has fewer rounds than it was allowed.
+    done = (
+        MetricsLog(folder / METRICS_FILE).count() if "stopping.patience" in old else old["rounds"]
+    )
+    if new["rounds"] >= done and wanted.train.schedule != "cosine":
         free.add("rounds")
     if read_header(folder, RunHeader).version == 1:
         # Its files may now need a key to be read as before, which their fingerprint confirms.

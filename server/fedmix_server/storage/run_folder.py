@@ -18,13 +18,14 @@ from fedmix_common.methods.custom import method_digest
 from fedmix_common.storage import write_atomically
 from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.flat import FlatTensors
-from fedmix_server.state import GlobalState
+from fedmix_common.updates.state import GlobalState
 from fedmix_server.storage.checkpoints import Checkpoints
 from fedmix_server.storage.details import PARTITION_FILE, Details
 from fedmix_server.storage.header import (
     EXPERIMENT_FILE,
     INFO_FILE,
     RunHeader,
+    as_stored,
     differences,
     read_experiment,
     read_header,
@@ -65,6 +66,7 @@ class RunInfo(RunHeader):
     method: str = ""  # a hash of the user's own
     base: str = ""  # a hash of the tensors that are not averaged, if there are any
     local: list[str] = Field([])  # those of them that each client has its own values of
+    delivered_round: int | None = None  # whose model is in model.safetensors
     sites: dict[str, SiteEntry] = Field({})
 
 
@@ -111,7 +113,10 @@ class RunFolder:
         rounds = list(self.metrics)
         if not rounds:
             raise InputError(f"The run in {self.path} has not finished a round.")
-        return rounds[-1]
+        number = self.info().delivered_round
+        if not self._model.exists() and (state := self.checkpoints.newest()):
+            number = state.delivered_round
+        return rounds[min(number or len(rounds), len(rounds)) - 1]
 
     def base(self) -> FlatTensors:
         path, digest = self.path / _BASE_FILE, self.info().base
@@ -130,6 +135,13 @@ class RunFolder:
     def save_model(self, state: GlobalState) -> None:
         weights = unpack(self.base()) | unpack(state.delivered)
         write_atomically(self._model, safetensors.torch.save(weights))
+        self.update(delivered_round=state.delivered_round)
+
+    def save_choices(self, experiment: Experiment, keys: Collection[str]) -> None:
+        """Store the experiment with the values that suit its data."""
+        if keys:
+            self.update(chosen=sorted({*self.info().chosen, *keys}))
+            write_atomically(self._experiment, to_toml(experiment))
 
     def end(self, state: str, error: str | None = None) -> None:
         """The last report goes first, so that a crash leaves none rather than an outdated one."""
@@ -145,7 +157,9 @@ class RunFolder:
                     raise ConflictError(
                         f"{self.path} holds {name} but is not a run folder. Choose another --out."
                     )
-        elif self._has_results() and (changes := differences(self.path, experiment)):
+        elif self._has_results() and (
+            changes := differences(self.path, as_stored(experiment, self.path))
+        ):
             raise ConflictError(
                 f"{self.path} holds another experiment: {'; '.join(changes)}. "
                 "Only [sites] may change, and rounds be raised unless the schedule is cosine. "
@@ -164,7 +178,8 @@ class RunFolder:
         return (
             self._model.exists()
             and self.info().state == "finished"
-            and self.experiment().rounds == experiment.rounds
+            and (self.experiment().rounds, self.experiment().stopping)
+            == (experiment.rounds, experiment.stopping)
         )
 
     @contextmanager

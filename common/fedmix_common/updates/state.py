@@ -11,6 +11,18 @@ from fedmix_common.tensors.codec import unpack
 from fedmix_common.tensors.flat import FlatTensors
 from fedmix_common.updates.optimiser import optimiser_step
 
+_LEAST_GAIN = 1e-4  # of the loss
+
+
+@dataclass(frozen=True)
+class Best:
+    """The round with the lowest validation loss so far."""
+
+    round: int
+    loss: float
+    records: int
+    weights: FlatTensors
+
 
 @dataclass(frozen=True)
 class GlobalState:
@@ -23,11 +35,30 @@ class GlobalState:
     squares: dict[str, Tensor] = field(default_factory=dict)  # for Adam and Yogi
     server: dict[str, Tensor] = field(default_factory=dict)  # the method's
     clients: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # in a benchmark
+    best: Best | None = None
+
+    @property
+    def candidate(self) -> FlatTensors:
+        """The model that is evaluated."""
+        return self.average or self.weights
 
     @property
     def delivered(self) -> FlatTensors:
-        """The model that is evaluated and saved."""
-        return self.average or self.weights
+        return self.best.weights if self.best else self.candidate
+
+    @property
+    def delivered_round(self) -> int:
+        return self.best.round if self.best else self.round
+
+    def validated(self, loss: float, records: int) -> "GlobalState":
+        """Losses on other records do not compare, so those on more records take over."""
+        best = self.best
+        if best and (-records, loss) >= (-best.records, best.loss * (1 - _LEAST_GAIN)):
+            return self
+        return replace(self, best=Best(self.round, loss, records, self.candidate))
+
+    def has_stalled(self, patience: int | None) -> bool:
+        return bool(patience and self.best and self.round - self.best.round >= patience)
 
 
 def advance(

@@ -1,0 +1,92 @@
+"""The network for tables: a linear model, and a small network that starts by adding nothing."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedmix_common.data.schema import DataSchema
+
+_WIDTH = 64
+_REACH = 5.0  # standard deviations, past which an input counts as no larger
+_RAW_SCALE, _RAMPS_SCALE = 0.5, 2.8
+_FEW_INPUTS = 16  # more are scaled down together, so that one learning rate suits any table
+_OUTPUT_SCALE, _BIAS_SCALE = 0.3, 2.0  # a large bias learns a rare class's rate, whatever the decay
+
+
+class Ramps(nn.Module):
+    """Each input as it is, and as piecewise-linear steps between its quantiles.
+
+    With steps (Gorishniy et al., 2022) a network finds thresholds as a tree does.
+    """
+
+    sources: Tensor
+    slopes: Tensor
+    offsets: Tensor
+    scales: Tensor
+    centres: Tensor
+
+    def __init__(self, inputs: int, quantiles: Sequence[np.ndarray]) -> None:
+        super().__init__()
+        ramps = [(n, -_REACH, _REACH, 2 * _REACH * _RAW_SCALE, 0.5) for n in range(inputs)]
+        for source, points in enumerate(quantiles):
+            knots = np.unique(points.round(2))
+            for low, high in pairwise(knots if len(knots) > 2 else ()):
+                centre = ((points - low) / (high - low)).clip(0, 1).mean()
+                ramps.append((source, low, high, _RAMPS_SCALE / math.sqrt(len(knots) - 1), centre))
+        sources, lows, highs, scales, centres = torch.tensor(ramps, dtype=torch.float64).T
+        scales = scales * min(1.0, math.sqrt(_FEW_INPUTS / inputs))
+        self.register_buffer("sources", sources.long(), persistent=False)  # the schema has them all
+        for name, values in {
+            "slopes": 1 / (highs - lows),
+            "offsets": lows / (highs - lows),
+            "scales": scales,
+            "centres": centres * scales,
+        }.items():
+            self.register_buffer(name, values.float(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        along = x.flatten(1)[:, self.sources] * self.slopes - self.offsets
+        # Two ReLUs and not a clamp, since FedMix has its fastest path through those.
+        return (along.relu() - (along - 1).relu()) * self.scales - self.centres
+
+
+class TableModel(nn.Module):
+    def __init__(self, schema: DataSchema, outputs: int, *, is_linear: bool) -> None:
+        super().__init__()
+        self.ramps = Ramps(math.prod(schema.input_shape), [] if is_linear else _quantiles(schema))
+        features = len(self.ramps.sources)
+        self.linear, self.network = _zeroed(nn.Linear(features, outputs)), None
+        self._scale = 1.0 if is_linear else _OUTPUT_SCALE
+        if not is_linear:
+            first, second = nn.Linear(features, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+            for layer in (first, second):
+                nn.init.kaiming_uniform_(layer.weight)
+            head = _zeroed(nn.Linear(_WIDTH, outputs))
+            self.network = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), head)
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.ramps(x)
+        bias = self.linear.bias * (_BIAS_SCALE / self._scale)
+        outputs = functional.linear(features, self.linear.weight, bias)
+        if self.network is not None:
+            outputs = outputs + self.network(features)
+        return outputs * self._scale
+
+
+def _quantiles(schema: DataSchema) -> list[np.ndarray]:
+    """Standardised, and fewer for fewer records."""
+    records = schema.records or 0
+    stride = 4 if records < 2000 else 2 if records < 8000 else 1
+    scales = zip(schema.quantiles, schema.mean, schema.std, strict=False)
+    return [(np.array(points[::stride]) - mean) / std for points, mean, std in scales]
+
+
+def _zeroed(layer: nn.Linear) -> nn.Linear:
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
