@@ -34,6 +34,9 @@ class ClientData(ABC):
     def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
         """Of the inputs, or of what `encode` makes of them."""
 
+    def validation(self, client: str) -> Subset:
+        raise MalformedError("a benchmark's validation records are the coordinator's")
+
     def load_state(self, task: pb.Task, sent: Tensors) -> Tensors:
         """What a client kept. In a benchmark it follows the client, through the coordinator."""
         return sent
@@ -74,6 +77,9 @@ class SiteData(ClientData):
 
     def held_out(self, client: str) -> Subset:
         return self._site.test
+
+    def validation(self, client: str) -> Subset:
+        return self._site.validation
 
     def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
         if encode is None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fedmix_client.client_data import BenchmarkData, ClientData, SiteData
+from fedmix_client.comparison import compare_with_alone
 from fedmix_client.engines.choice import make_engine
 from fedmix_client.engines.device_cache import DeviceCache, room_on
 from fedmix_client.engines.replica import Job, Trained
@@ -23,6 +24,7 @@ from fedmix_common.devices import describe_device, open_device, use_threads
 from fedmix_common.errors import InputError
 from fedmix_common.evaluation import evaluate
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.auto import choices_for, with_choices
 from fedmix_common.methods.base import Method
 from fedmix_common.methods.catalogue import make_method
 from fedmix_common.methods.context import Tensors
@@ -43,7 +45,8 @@ Answer = tuple[pb.Result, Payloads]
 
 
 class TaskRunner:
-    _experiment: Experiment
+    _told: Experiment
+    _experiment: Experiment  # with the values that suit the data
     _data: ClientData
     _site: "Site"
 
@@ -59,7 +62,7 @@ class TaskRunner:
 
     def greet(self, experiment: Experiment, method_digest: str, salt: str) -> pb.WorkerMessage:
         """A site describes its data, and a benchmark worker gets ready at once."""
-        self._experiment, self._method_digest = experiment, method_digest
+        self._told, self._method_digest = experiment, method_digest
         self._load_own_code()
         if self._plan.data is None:
             return self.prepare(None)
@@ -71,19 +74,24 @@ class TaskRunner:
         return pb.WorkerMessage(description=description, marks=self._site.marks(salt))
 
     def prepare(self, schema: DataSchema | None) -> pb.WorkerMessage:
-        experiment = self._experiment
+        experiment = self._told
         if self._made_from != (experiment, schema, self._method_digest):
             self._made_from = None
             if schema:
                 self._data = SiteData(experiment, self._site, schema)
             else:
                 self._data = BenchmarkData(experiment, self._plan.benchmark_data)
+            choices = choices_for(experiment, self._data.schema)
+            self._experiment = experiment = with_choices(experiment, choices)
             make_model = partial(build_model, experiment, self._data.schema, self._factory)
-            self._engine = make_engine(experiment, self._data.schema, make_model, self._device)
+            self._make_engine = partial(
+                make_engine, experiment, self._data.schema, make_model, self._device
+            )
+            self._engine = self._make_engine()
             self._cache = DeviceCache(self._device, room_on(self._device))
             with tracing_mistakes(self._method_file):
                 self._held.attach(self._engine, self._new_method())
-            self._made_from = experiment, schema, self._method_digest
+            self._made_from = self._told, schema, self._method_digest
         ready = pb.Ready(
             device=str(self._device), platform=self._platform(), base=self._held.digest
         )
@@ -106,6 +114,8 @@ class TaskRunner:
                     return self._train(task, payloads, interrupted)
                 case pb.Task.EVALUATE | pb.Task.FINE_TUNE, True:
                     return self._score(task, payloads, interrupted)
+                case pb.Task.COMPARE, True:
+                    return self._compare(task, payloads, interrupted)
                 case pb.Task.MEANS, _:
                     return self._make_means(task)
         raise MalformedError("the task is of an unknown kind, or came without a model")
@@ -136,21 +146,36 @@ class TaskRunner:
 
     def _score(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
         """Each client's model on its own held-out records, after plain fine-tuning if asked."""
-        experiment, scores = self._experiment, []
-        epochs = experiment.personal.epochs if task.kind == pb.Task.FINE_TUNE else 0
+        experiment, sums = self._experiment, {}
+        epochs, parts = experiment.personal.epochs, {"test": self._data.held_out}
+        if task.kind == pb.Task.EVALUATE:
+            epochs, parts["validation"] = 0, self._data.validation
 
-        def score(job: Job, model: torch.nn.Module) -> None:
-            own = evaluate(model, self._data.schema, self._data.held_out(job.client))
-            scores.append(pb.Score(records=own.records, correct=own.correct, loss_sum=own.loss_sum))
+        def score(index: int, job: Job, model: torch.nn.Module) -> None:
+            for part, records_of in parts.items():
+                own = evaluate(model, self._data.schema, records_of(job.client))
+                sums[f"{index} {part}"] = own.sums
 
-        for job in self._jobs(task, payloads):
+        for index, job in enumerate(self._jobs(task, payloads)):
             if epochs:
-                train = experiment.train.model_copy(update={"epochs": epochs, "steps": None})
+                train = job.train.model_copy(update={"epochs": epochs, "steps": None})
                 tuning = replace(job, method=Method(), train=train, lr=train.lr)
-                self._engine.train([tuning], lambda job, done: score(job, done.model), interrupted)
+                deliver = partial(lambda n, job, done: score(n, job, done.model), index)
+                self._engine.train([tuning], deliver, interrupted)
             else:
-                score(job, self._engine.model_with(job.local))
-        return pb.Result(scores=scores), {}
+                score(index, job, self._engine.model_with(job.local))
+        return pb.Result(), {"scores": pack(join_groups(sums))}
+
+    def _compare(
+        self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]
+    ) -> Answer:
+        """The result is for the site's owner alone."""
+        (job,) = self._jobs(task, payloads)
+        schema, test = self._data.schema, self._data.held_out(job.client)
+        shared = evaluate(self._engine.model_with(job.local), schema, test)
+        validation = self._data.validation(job.client)
+        compare_with_alone(self._make_engine, job, validation, test, shared, interrupted)
+        return pb.Result(), {}
 
     def _make_means(self, task: pb.Task) -> Answer:
         made = [self._means(client, task.id.round) for client in task.clients]
@@ -171,7 +196,7 @@ class TaskRunner:
                 round=number,
                 subset=self._cache.subset(client, self._data.subset(client)),
                 method=self._new_method(),
-                train=experiment.train,
+                train=experiment.train.for_client(len(self._data.subset(client))),
                 lr=experiment.train.lr_in(number, experiment.rounds),
                 pool=self._control_pool(client, number) or pool,
                 others=self._data.others,
@@ -202,7 +227,7 @@ class TaskRunner:
         return make_method(self._experiment, self._method_file)
 
     def _load_own_code(self) -> None:
-        plan, experiment = self._plan, self._experiment
+        plan, experiment = self._plan, self._told
         rule = "and a worker runs only code that its owner names. Start it with"
         if experiment.model.is_custom and self._factory is None:
             raise InputError(f"This run trains a custom model, {rule} --model FILE.py:make.")

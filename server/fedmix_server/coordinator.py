@@ -5,19 +5,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import partial
 
 import torch
+from torch import nn
 
+from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import DivergedError
 from fedmix_common.experiment.advice import likely_cause
-from fedmix_common.methods.base import Method, overrides
+from fedmix_common.experiment.auto import choices_for, with_choices
+from fedmix_common.methods.base import overrides
+from fedmix_common.methods.catalogue import make_method
 from fedmix_common.methods.context import ServerContext, Tensors
-from fedmix_common.methods.custom import as_tensors
+from fedmix_common.methods.custom import MethodFile, as_tensors
 from fedmix_common.models import ModelFactory, build_model, mean_shape
-from fedmix_common.tasks import Score, pooled
-from fedmix_common.tensors.codec import join_groups, pack, parameter_names, unpack
-from fedmix_common.tensors.flat import FlatTensors
+from fedmix_common.tensors.codec import parameter_names, unpack
 from fedmix_common.updates.pipeline import Pipeline
 from fedmix_common.updates.rules import most_weight
 from fedmix_common.updates.state import GlobalState, advance
@@ -26,48 +27,36 @@ from fedmix_server.means.pool import MeansPool
 from fedmix_server.population.base import Population
 from fedmix_server.recorder import Recorder
 from fedmix_server.rounds.cohort import choose_cohort
-from fedmix_server.rounds.collectors import ScoreCollector, UpdateCollector
-from fedmix_server.storage.metrics import RoundMetrics, SiteScore
+from fedmix_server.rounds.collectors import UpdateCollector
+from fedmix_server.scoring import Scorer
+from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
-from fedmix_server.workers.registry import Kind
-from fedmix_server.workers.worker import Payload
+from fedmix_server.workers.payloads import ModelPayloads, Payload, for_each
 
 
 class Coordinator:
-    def __init__(
-        self, population: Population, method: Method, folder: RunFolder, recording: Executor
-    ) -> None:
-        self._population, self._method = population, method
-        self._experiment, self._dispatcher = population.experiment, population.dispatcher
+    def __init__(self, population: Population, folder: RunFolder, recording: Executor) -> None:
+        self._population, self._dispatcher = population, population.dispatcher
         self._folder, self._recording = folder, recording
         self._recorded: asyncio.Future[None] | None = None
-        self._sent: tuple[FlatTensors, Payload] | None = None
 
     async def run(
         self,
         factory: ModelFactory | None,
+        method_file: MethodFile | None,
         device: torch.device,
         on_round: Callable[[RoundMetrics], None],
     ) -> None:
-        experiment, folder, compute = self._experiment, self._folder, self._dispatcher.compute
         schema, test = await self._population.agree()
-        model = await compute(build_model, experiment, schema, factory)
-        state, base = await compute(
-            start_or_resume, experiment, schema, model, self._method, folder
-        )
-        folder.update(data_schema=schema)
-        self._base = [Payload("base", base, folder.info().base)] if base.layout else []
-        self._parameters = parameter_names(model) - {spec.name for spec in base.layout}
-        self._pipeline = Pipeline(experiment, self._method, state.weights.layout, self._parameters)
-        shape = await compute(mean_shape, experiment, schema, model)
-        self._pool = MeansPool(self._population, shape, schema, folder.details)
+        compute = self._dispatcher.compute
+        state, model = await compute(self._set_up, schema, factory, method_file, device)
         clients = list(self._population.roster())
-        recorder = Recorder(experiment, folder, model.to(device), schema, test, clients, on_round)
+        recorder = Recorder(self._experiment, self._folder, model, schema, test, clients, on_round)
         try:
-            if state.round < experiment.rounds:
+            if not self._scorer.is_last(state):
                 await self._population.assemble()
             try:
-                while state.round < experiment.rounds:
+                while not self._scorer.is_last(state):
                     state, metrics = await self._round(state)
                     await self._record(recorder, state, metrics)
             finally:
@@ -76,14 +65,46 @@ class Coordinator:
         except DivergedError as error:
             recorder.keep_last_good()
             raise self._explained(error) from None
-        await compute(folder.save_model, state)
+        await compute(self._folder.save_model, state)
+        await self._scorer.let_sites_compare(state)
+
+    def _set_up(
+        self,
+        schema: DataSchema,
+        factory: ModelFactory | None,
+        method_file: MethodFile | None,
+        device: torch.device,
+    ) -> tuple[GlobalState, nn.Module]:
+        """Everything that depends on the data's schema."""
+        population, folder = self._population, self._folder
+        choices = choices_for(population.experiment, schema)
+        experiment = with_choices(population.experiment, choices)
+        self._experiment = population.experiment = experiment
+        folder.save_choices(experiment, choices.keys())
+        self._method = make_method(experiment, method_file)
+        model = build_model(experiment, schema, factory)
+        state, base = start_or_resume(experiment, schema, model, self._method, folder)
+        folder.update(data_schema=schema)
+
+        def make_model() -> nn.Module:
+            another = build_model(experiment, schema, factory)
+            another.load_state_dict(unpack(base), strict=False)
+            return another.to(device)
+
+        info, shape = folder.info(), mean_shape(experiment, schema, model)
+        self._payloads = ModelPayloads(base, info.base)
+        self._parameters = parameter_names(model) - {spec.name for spec in base.layout}
+        self._pipeline = Pipeline(experiment, self._method, state.weights.layout, self._parameters)
+        self._pool = MeansPool(population, shape, schema, folder.details)
+        self._scorer = Scorer(population, schema, self._payloads, make_model, not info.local)
+        return state, model.to(device)
 
     async def _round(self, state: GlobalState) -> tuple[GlobalState, RoundMetrics]:
         experiment, population, dispatcher = self._experiment, self._population, self._dispatcher
         started, number = time.perf_counter(), state.round + 1
         roster = population.roster()
         cohort = choose_cohort(experiment.seed, number, roster, experiment.clients_per_round)
-        model = await self._model_payloads(state.weights)
+        model = await dispatcher.compute(self._payloads.of, state.weights)
         pool = await self._pool.payloads_for(number, cohort, model)
 
         server: ServerContext | None = None
@@ -97,7 +118,7 @@ class Coordinator:
         def own_payloads(clients: Sequence[str]) -> list[Payload]:
             if server:  # a site that stands in has no message yet
                 messages.update({c: self._message(c, server) for c in clients if c not in messages})
-            return _for_each("message", messages, clients) + _for_each(
+            return for_each("message", messages, clients) + for_each(
                 "state", state.clients, clients
             )
 
@@ -113,7 +134,7 @@ class Coordinator:
             participants=sorted(phase.done),
             workers=sorted(set(phase.done.values())),
         )
-        await self._score_at_clients(after, metrics)
+        after = await self._scorer.score(after, metrics)
         population.note_absences(cohort, metrics)
         metrics.seconds = round(time.perf_counter() - started, 6)
         return after, metrics
@@ -145,26 +166,6 @@ class Coordinator:
         state = replace(state, server=kept, clients=clients)
         return advance(state, aggregated, self._parameters, self._experiment.aggregate)
 
-    async def _score_at_clients(self, state: GlobalState, metrics: RoundMetrics) -> None:
-        experiment = self._experiment
-        is_scored = experiment.is_sites_run and experiment.is_evaluated(state.round)
-        if is_scored and (scores := await self._scores("evaluate", state)):
-            total = pooled(scores.values())
-            metrics.accuracy = metrics.sites_accuracy = total.accuracy
-            metrics.test_loss, metrics.test_records = total.loss, total.records
-            metrics.tested_at, metrics.sites = "sites", _summaries(scores)
-        is_personal = experiment.personal.epochs is not None and state.round == experiment.rounds
-        if is_personal and (scores := await self._scores("fine-tune", state)):
-            metrics.personal_accuracy = pooled(scores.values()).accuracy
-            metrics.personal = _summaries(scores)
-
-    async def _scores(self, kind: Kind, state: GlobalState) -> dict[str, Score]:
-        model, collector = await self._model_payloads(state.delivered), ScoreCollector()
-        phase = self._population.phase(kind, state.round, self._population.scorers())
-        states = partial(_for_each, "state", state.clients)
-        await self._dispatcher.gather(phase, collector, model, states)
-        return collector.scores
-
     async def _record(self, recorder: Recorder, state: GlobalState, metrics: RoundMetrics) -> None:
         """Start storing this round once the last is stored, so a crash costs little."""
 
@@ -180,12 +181,6 @@ class Coordinator:
         self._recorded = loop.run_in_executor(self._recording, recorder.record, state, metrics)
         self._recorded.add_done_callback(stop_on_error)
 
-    async def _model_payloads(self, weights: FlatTensors) -> list[Payload]:
-        if not self._sent or self._sent[0] is not weights:
-            self._sent = None  # frees the last one first
-            self._sent = weights, await self._dispatcher.compute(Payload, "model", weights)
-        return [*self._base, self._sent[1]]
-
     def _explained(self, error: DivergedError) -> DivergedError:
         text = str(error)
         if "likely cause" not in text:
@@ -193,16 +188,3 @@ class Coordinator:
         if kept := self._folder.checkpoints.rounds():
             text += f" The last good checkpoint, of round {kept[-1]}, is kept."
         return DivergedError(text)
-
-
-def _for_each(name: str, tensors: Mapping[str, Tensors], clients: Sequence[str]) -> list[Payload]:
-    """A payload with the tensors of each of a task's clients, if there are any."""
-    joined = join_groups({str(n): tensors.get(client, {}) for n, client in enumerate(clients)})
-    return [Payload(name, pack(joined))] if joined else []
-
-
-def _summaries(scores: Mapping[str, Score]) -> dict[str, SiteScore]:
-    return {
-        client: SiteScore(accuracy=score.accuracy, records=score.records)
-        for client, score in sorted(scores.items())
-    }

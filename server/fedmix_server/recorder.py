@@ -1,7 +1,6 @@
 """Evaluates and stores each round. It runs on its own thread, while the next round trains."""
 
 from collections.abc import Callable, Sequence
-from statistics import median_high
 
 from torch import nn
 
@@ -39,26 +38,16 @@ class Recorder:
         self._local = {name: model.state_dict()[name].clone() for name in folder.info().local}
         self._test = None if self._local and experiment.is_sites_run else test  # no model is here
         self._on_round = on_round
-        guessing = 1 / len(schema.classes)
-        if self._test and test:
-            guessing = int(test.records.y[test.rows].bincount().max()) / len(test)
-        self._guessing = guessing
-        self._watch = CollapseWatch(experiment, guessing)
+        self._watch = CollapseWatch(experiment)
         for metrics in folder.metrics:
-            self._observe(metrics)
+            self._watch.observe(metrics)
 
     def record(self, state: GlobalState, metrics: RoundMetrics) -> None:
         if self._test and self._experiment.is_evaluated(state.round):
             self._evaluate(state, self._test, metrics)
-        if metrics.accuracy is not None:
-            metrics.guessing = self._guessing
-        chance = 1 / len(self._schema.classes)
-        metrics.below_chance = [
-            site for site, own in metrics.sites.items() if own.accuracy < chance
-        ]
         # Metrics first: a line with no checkpoint is dropped on resume, but the reverse is a gap.
         self._folder.metrics.append(metrics)
-        self._observe(metrics)
+        self._watch.observe(metrics)
         self._on_round(metrics)
         self._watch.check()
         self._folder.checkpoints.save(state)
@@ -71,14 +60,8 @@ class Recorder:
         if self._watch.last_good_round in self._folder.checkpoints.rounds():
             self._folder.checkpoints.keep_only(range(self._watch.last_good_round + 1))
 
-    def _observe(self, metrics: RoundMetrics) -> None:
-        accuracy = metrics.accuracy
-        if metrics.sites and not self._test:  # so that no one site's word can stop the run
-            accuracy = median_high(score.accuracy for score in metrics.sites.values())
-        self._watch.observe(metrics.round, accuracy)
-
     def _evaluate(self, state: GlobalState, test: Subset, metrics: RoundMetrics) -> None:
-        self._model.load_state_dict(unpack(state.delivered), strict=False)
+        self._model.load_state_dict(unpack(state.candidate), strict=False)
         score = (
             self._score_of_clients(state, test)
             if self._local
@@ -89,10 +72,9 @@ class Recorder:
                 f"Training diverged in round {state.round}: the test loss is {score.loss}. "
                 + likely_cause(self._experiment)
             )
-        metrics.accuracy, metrics.test_loss = score.accuracy, score.loss
-        metrics.test_records, metrics.tested_at = score.records, "coordinator"
-        if state.round == self._experiment.rounds:
-            self._folder.details.save_class_scores(state.round, score)
+        metrics.set_score(score := score.at(metrics.threshold), "coordinator")
+        if state.round == (metrics.best_round or self._experiment.rounds):
+            self._folder.details.save_score(state.round, score)
 
     def _score_of_clients(self, state: GlobalState, test: Subset) -> Score:
         """Their own models' mean score, at the cost of one: each gets a part of the test set."""

@@ -13,7 +13,6 @@ from fedmix_common.data.records import Benchmark
 from fedmix_common.devices import open_device, use_threads
 from fedmix_common.errors import DivergedError, FedmixError, StorageError
 from fedmix_common.experiment import Experiment
-from fedmix_common.methods.catalogue import make_method
 from fedmix_common.methods.custom import MethodFile, tracing_mistakes
 from fedmix_common.models import ModelFactory
 from fedmix_common.wire.address import Address
@@ -89,9 +88,7 @@ async def serve(plan: ServerPlan) -> None:
                 if not (folder.path / REPORT_FILE).exists():
                     await dispatcher.compute(plan.on_end, folder)
             else:
-                coordinator = Coordinator(
-                    population, make_method(experiment, plan.method_file), folder, recording
-                )
+                coordinator = Coordinator(population, folder, recording)
                 try:
                     await _train(plan, folder, coordinator, dispatcher, secrets, address)
                 except FedmixError as error:
@@ -131,7 +128,7 @@ async def _train(
             if plan.benchmark:
                 await dispatcher.compute(folder.details.save_split, plan.benchmark)
             with tracing_mistakes(plan.method_file):
-                await coordinator.run(plan.factory, device, on_round)
+                await coordinator.run(plan.factory, plan.method_file, device, on_round)
     finally:
         companion.cancel()
 

@@ -38,9 +38,13 @@ class Start:
     """The weights that a round's clients start from."""
 
     def __init__(
-        self, model: FlatTensors, constants: list[Tensor | None], device: torch.device | None
+        self,
+        model: FlatTensors,
+        device: torch.device | None = None,
+        constants: list[Tensor | None] | None = None,
     ) -> None:
-        self.layout, self._constants = change_layout(model.layout), constants
+        self.layout = change_layout(model.layout)
+        self._constants = constants or find_constants(model)
         self._runs = [run.to(device) for run in runs(converted(model, self.layout))]
 
     def change_to(self, trained: Mapping[str, Tensor]) -> FlatTensors:

@@ -62,7 +62,7 @@ class Upload:
         self._sum = ExactSum(model, pipeline.cohort, device) if clients > 1 else None
         if pipeline.constants is None:
             pipeline.constants = find_constants(model)
-        self._start = Start(model, pipeline.constants, device if self._sum else None)
+        self._start = Start(model, device if self._sum else None, pipeline.constants)
 
     def add(self, trained: Mapping[str, Tensor], records: int) -> None:
         if self._sum:

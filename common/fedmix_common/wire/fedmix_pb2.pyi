@@ -130,11 +130,13 @@ class Task(_message.Message):
         TRAIN: _ClassVar[Task.Kind]
         EVALUATE: _ClassVar[Task.Kind]
         FINE_TUNE: _ClassVar[Task.Kind]
+        COMPARE: _ClassVar[Task.Kind]
     KIND_UNSPECIFIED: Task.Kind
     MEANS: Task.Kind
     TRAIN: Task.Kind
     EVALUATE: Task.Kind
     FINE_TUNE: Task.Kind
+    COMPARE: Task.Kind
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
@@ -150,30 +152,18 @@ class Task(_message.Message):
     def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., kind: _Optional[_Union[Task.Kind, str]] = ..., clients: _Optional[_Iterable[str]] = ..., host_workers: _Optional[int] = ..., payloads: _Optional[_Iterable[str]] = ..., base: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("id", "payloads", "records", "loss", "scores", "means")
+    __slots__ = ("id", "payloads", "records", "loss", "means")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAYLOADS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
-    SCORES_FIELD_NUMBER: _ClassVar[int]
     MEANS_FIELD_NUMBER: _ClassVar[int]
     id: TaskId
     payloads: _containers.RepeatedCompositeFieldContainer[Payload]
     records: int
     loss: float
-    scores: _containers.RepeatedCompositeFieldContainer[Score]
     means: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., means: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Score(_message.Message):
-    __slots__ = ("records", "correct", "loss_sum")
-    RECORDS_FIELD_NUMBER: _ClassVar[int]
-    CORRECT_FIELD_NUMBER: _ClassVar[int]
-    LOSS_SUM_FIELD_NUMBER: _ClassVar[int]
-    records: int
-    correct: int
-    loss_sum: float
-    def __init__(self, records: _Optional[int] = ..., correct: _Optional[int] = ..., loss_sum: _Optional[float] = ...) -> None: ...
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., means: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("id", "message", "exit_code")

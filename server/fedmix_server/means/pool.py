@@ -18,7 +18,7 @@ from fedmix_server.means.pooling import label_prior, make_pool, overall_mean
 from fedmix_server.population.base import Population
 from fedmix_server.rounds.collectors import MeansCollector, means_layout
 from fedmix_server.storage.details import Details
-from fedmix_server.workers.worker import Payload
+from fedmix_server.workers.payloads import Payload
 
 log = logging.getLogger("fedmix")
 

@@ -19,6 +19,7 @@ class Population(ABC):
     def __init__(self, experiment: Experiment, dispatcher: Dispatcher) -> None:
         self.experiment = experiment
         self.dispatcher = dispatcher
+        self.validation: Subset | None = None  # where the coordinator holds those records
 
     @abstractmethod
     async def agree(self) -> tuple[DataSchema, Subset | None]:

@@ -27,7 +27,7 @@ class BenchmarkPopulation(Population):
         self, experiment: Experiment, dispatcher: Dispatcher, benchmark: Benchmark, settle: float
     ) -> None:
         super().__init__(experiment, dispatcher)
-        self._benchmark = benchmark
+        self._benchmark, self.validation = benchmark, benchmark.validation
         self._records = {client: len(subset) for client, subset in benchmark.clients.items()}
         self._means_due = list(self._records)
         may_keep_state = experiment.method.is_custom or experiment.method.name == "alone"
@@ -57,7 +57,7 @@ class BenchmarkPopulation(Population):
         self, kind: Kind, round_number: int, clients: Sequence[str], batched: bool = True
     ) -> Phase:
         records = {client: self._records[client] for client in clients}
-        most = self._task_clients if batched else 1
+        most = _CLIENTS_WITH_STATE if kind == "fine-tune" else self._task_clients if batched else 1
         return BenchmarkPhase(self.dispatcher.registry, kind, round_number, records, most)
 
     def means_due(self) -> list[str]:

@@ -74,12 +74,13 @@ class SitesPopulation(Population):
         experiment, roster = self.experiment, self.roster()
         records = {client: roster[client] for client in clients if client in roster}
         quorum = min(experiment.sites.quorum, experiment.clients_per_round)
+        needs_all = experiment.needs_every_site and kind != "compare"  # the model is done by then
         return SitesPhase(
             self.dispatcher.registry,
             kind,
             round_number,
             records,
-            quorum=None if experiment.needs_every_site else quorum if kind == "train" else 0,
+            quorum=None if needs_all else quorum if kind == "train" else 0,
             deadline=experiment.sites.deadline,
             expected=experiment.partition.clients,
         )

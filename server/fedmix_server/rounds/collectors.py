@@ -8,13 +8,14 @@ from fedmix_common import limits
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
 from fedmix_common.methods.context import Tensors
-from fedmix_common.tasks import Score
+from fedmix_common.tasks import Score, Task
 from fedmix_common.tensors.codec import runs, split_groups, unpack
 from fedmix_common.tensors.flat import (
     FlatTensors,
     Layout,
     MalformedError,
     Spec,
+    arrange,
     layout_difference,
     size_of,
 )
@@ -120,22 +121,32 @@ class MeansCollector:
 
 
 class ScoreCollector:
-    def __init__(self) -> None:
-        self.scores: dict[str, Score] = {}
+    """Takes the sums of each of `parts`, such as a client's test records. Any may be empty."""
+
+    def __init__(self, task: Task, *parts: str) -> None:
+        self._task = task
+        self.scores: dict[str, dict[str, Score]] = {part: {} for part in parts}  # then by client
 
     def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
-        _expect_only(layouts, set())
-        if len(result.scores) != len(attempt.clients):
-            raise MalformedError("it does not have one score for each client")
-        for score in result.scores:
-            if not score.correct <= score.records <= limits.SITE_RECORDS:
-                raise MalformedError(f"it claims {score.correct:,} of {score.records:,} correct")
-            _check_loss(score.loss_sum)
+        _expect_only(layouts, {"scores"})
+        wanted = arrange(
+            spec._replace(name=f"{index} {part}/{spec.name}")
+            for index in range(len(attempt.clients))
+            for part in self.scores
+            for spec in self._task.sums_layout
+        )
+        _expect(layouts.get("scores", ()), wanted)
 
     def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
-        for client, score in zip(attempt.clients, result.scores, strict=True):
+        sums = split_groups(unpack(payloads["scores"]) if self.scores else {})
+        checked = [
+            (part, client, self._task.score_from(sums[f"{index} {part}"]))
+            for index, client in enumerate(attempt.clients)
+            for part in self.scores
+        ]
+        for part, client, score in checked:
             if score.records:
-                self.scores[client] = Score(score.records, score.correct, score.loss_sum)
+                self.scores[part][client] = score
 
 
 def means_layout(count: int, shape: tuple[int, ...], classes: int) -> Layout:

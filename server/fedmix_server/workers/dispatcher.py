@@ -20,9 +20,10 @@ from fedmix_server.progress.meter import Meter
 from fedmix_server.rounds.collectors import Collector
 from fedmix_server.rounds.phase import Phase
 from fedmix_server.trust.secrets import Secrets
+from fedmix_server.workers.payloads import Payload
 from fedmix_server.workers.registry import KINDS, Attempt, WorkerRegistry
 from fedmix_server.workers.waiting import WaitNotice
-from fedmix_server.workers.worker import Payload, Worker, finish_message
+from fedmix_server.workers.worker import Worker, finish_message
 
 log = logging.getLogger("fedmix")
 P = ParamSpec("P")

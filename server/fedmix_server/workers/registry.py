@@ -10,7 +10,7 @@ from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.progress.status import Activity
 from fedmix_server.workers.worker import Worker
 
-Kind = Literal["means", "train", "evaluate", "fine-tune"]
+Kind = Literal["means", "train", "evaluate", "fine-tune", "compare"]
 
 _LEAST_PATIENCE = 10.0
 _BLIND_PATIENCE = 600.0  # before any task of the kind has finished
@@ -28,6 +28,7 @@ KINDS: dict[Kind, KindInfo] = {
     "train": KindInfo(pb.Task.TRAIN, "Training", "training", "update"),
     "evaluate": KindInfo(pb.Task.EVALUATE, "Evaluation", "evaluating", "score"),
     "fine-tune": KindInfo(pb.Task.FINE_TUNE, "Fine-tuning", "fine-tuning", "score"),
+    "compare": KindInfo(pb.Task.COMPARE, "The comparison with going alone", "training", "answer"),
 }
 
 

@@ -1,26 +1,12 @@
 """One connected worker, and what is sent to it."""
 
 import asyncio
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fedmix_common.errors import FedmixError
-from fedmix_common.tensors.flat import FlatTensors
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_common.wire.chunks import header_of, messages_of
-
-_serials = itertools.count(1)
-
-
-class Payload:
-    """Named tensors, cut into messages once for all workers."""
-
-    def __init__(self, name: str, flat: FlatTensors, digest: str = "") -> None:
-        self.name, self.size = name, len(flat.buffer)
-        self.id = digest or str(next(_serials))
-        header = pb.CoordinatorMessage(payload=header_of(name, flat.layout))
-        self.messages = list(messages_of(header, flat))
+from fedmix_server.workers.payloads import Payload
 
 
 @dataclass(eq=False)
