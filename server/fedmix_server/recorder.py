@@ -72,7 +72,7 @@ class Recorder:
                 f"Training diverged in round {state.round}: the test loss is {score.loss}. "
                 + likely_cause(self._experiment)
             )
-        metrics.set_score(score := score.at(metrics.threshold), "coordinator")
+        metrics.set_score(score := score.at(metrics.threshold, metrics.positive), "coordinator")
         if state.round == (metrics.best_round or self._experiment.rounds):
             self._folder.details.save_score(state.round, score)
 

@@ -45,11 +45,19 @@ class Scorer:
                 state = state.validated(validation.loss, validation.records)
                 metrics.validation_loss = validation.loss
                 metrics.validation_records = validation.records
-                metrics.threshold = validation.best_threshold()
+                if threshold := validation.best_threshold():
+                    metrics.threshold, metrics.positive = (
+                        threshold,
+                        validation.figures()["positive"],
+                    )
             if tests:
-                tests = {site: own.at(metrics.threshold) for site, own in tests.items()}
+                tests = {
+                    site: own.at(metrics.threshold, metrics.positive) for site, own in tests.items()
+                }
                 metrics.set_client_scores(tests)
-                metrics.set_score(pooled(tests.values()).at(metrics.threshold), "sites")
+                metrics.set_score(
+                    pooled(tests.values()).at(metrics.threshold, metrics.positive), "sites"
+                )
         metrics.best_round = state.best.round if state.best else None
         if experiment.personal.epochs is not None and self.is_last(state):
             scores = await self._ask("fine-tune", state, state.delivered, "test")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedmix_common import limits
 from fedmix_common.errors import DivergedError
-from fedmix_common.tensors.flat import Layout, MalformedError, Spec, arrange, layout_difference
+from fedmix_common.tensors.flat import Layout, MalformedError, Spec, layout_difference
 
 Sums = dict[str, Tensor]  # float64, on the CPU
 

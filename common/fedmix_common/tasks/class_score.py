@@ -187,7 +187,7 @@ class ClassScore(Score):
             confusion, ranks = sums["confusion"].reshape(len(records), -1), sums["ranks"]
             own = records[-len(ranks) :]
             checks += [(confusion.sum(1) == records).all(), (confusion.diagonal() == correct).all()]
-            checks += [(ranks[:, 0].sum(2).T == [self.records - own, own]).all()]
+            checks += [([self.records - own, own] == ranks[:, 0].sum(2).T).all()]
             checks += [ranking.is_possible(ranks)]
         return all(checks)
 
