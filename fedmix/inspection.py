@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from fedmix.inference import as_cell
-from fedmix.pictures import as_images, as_png, in_stored_units
+from fedmix.pictures import as_images, as_png, in_stored_units, labels_in_stored_units
 from fedmix_client.means.sharing import release_means
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
@@ -21,7 +21,7 @@ from fedmix_common.data.description import Scale, SiteDescription
 from fedmix_common.data.files import DataSource
 from fedmix_common.data.names import listed
 from fedmix_common.data.records import Means
-from fedmix_common.data.schema import DataSchema
+from fedmix_common.data.schema import UNNAMED_LABEL, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.indices import pack_file
@@ -45,7 +45,11 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
     yield from _quantiles(schema)
     if schema.label:
         yield f"Label: {schema.label!r}"
-    yield f"Classes: {listed(schema.classes, _ROWS_SHOWN)}"
+    yield (
+        _labels(schema.target)
+        if schema.target
+        else f"Classes: {listed(schema.classes, _ROWS_SHOWN)}"
+    )
     yield f"Records: {sum(sizes)} for training and {len(benchmark.test)} for testing"
     if benchmark.validation:
         yield f"Held out to choose the best round: {len(benchmark.validation)}"
@@ -54,9 +58,12 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
     yield f"Clients: {len(sizes)}, with {sizes[0]} to {sizes[-1]} records each"
     rows = []
     for name, subset in clients.items():
-        counts = subset.records.y[subset.rows].bincount(minlength=len(schema.classes))
+        y = subset.records.y[subset.rows]
+        mean = (
+            y.mean()[None] if schema.target else y.bincount(minlength=len(schema.classes)) / len(y)
+        )
         rows.append(
-            f"  {name}: {len(subset)} records: {_mix(counts / len(subset), schema.classes)}"
+            f"  {name}: {len(y)} records: {_mix(labels_in_stored_units(mean, schema), schema)}"
         )
     yield from _first(rows)
     if not _is_input(file := out / "partition.json", experiment):
@@ -70,7 +77,7 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
     if schema.kind != "text":
         x = in_stored_units(x, schema)
     yield f"Shared: {len(y)} means"
-    yield from _write_means(Means(x, y), schema, out)
+    yield from _write_means(Means(x, labels_in_stored_units(y, schema)), schema, out)
 
 
 def inspect_site(
@@ -88,12 +95,12 @@ def inspect_site(
         yield _no_means(experiment)
     else:
         yield f"Means: {len(release.means)}"
-        mixes = (_mix(y, release.layout.classes) for y in release.means.y)
+        mixes = (_mix(y, release.layout) for y in release.means.y)
         yield from _first([f"  {number}: {mix}" for number, mix in enumerate(mixes, 1)])
         yield from _write_means(release.means, release.layout, out)
         if experiment.means.noise:
             yield f"Noise of standard deviation {experiment.means.noise} is added to them."
-    yield "Every round: trained weights and totals of loss and accuracy, which no budget covers."
+    yield "Every round: trained weights and the sums behind its scores, which no budget covers."
 
 
 def _is_input(file: Path, experiment: Experiment) -> bool:
@@ -109,7 +116,10 @@ def _description(site: SiteDescription) -> Iterator[str]:
     yield f"Training records: {site.records}"
     if site.label:
         yield f"Label: {site.label!r}"
-    yield f"Classes: {listed(site.classes, len(site.classes)) or 'none'}"
+    if site.task == "regression":
+        yield _labels(site.target)
+    else:
+        yield f"Classes: {listed(site.classes, len(site.classes)) or 'none'}"
     for index, scale in enumerate(site.scales):
         yield f"  {'channel' if site.kind == 'image' else 'input'} {index}: {_scale(scale)}"
     yield from ["Columns:"] if site.columns else []
@@ -141,6 +151,10 @@ def _input(names: list[str], index: int) -> str:
     return repr(names[index]) if names else f"input {index}"
 
 
+def _labels(target: Scale | None) -> str:
+    return "Labels: numbers" + (f" of {_scale(target)}" if target else "")
+
+
 def _scale(scale: Scale) -> str:
     return f"mean {scale[0]:.10g}, standard deviation {scale[1]:.10g}"
 
@@ -151,8 +165,11 @@ def _no_means(experiment: Experiment) -> str:
     return "Means: none"
 
 
-def _mix(shares: Tensor, classes: Sequence[str]) -> str:
-    ranked = sorted(zip(shares.tolist(), classes, strict=True), key=lambda pair: -pair[0])
+def _mix(mean: Tensor, schema: DataSchema) -> str:
+    """A mean label in words."""
+    if schema.target:
+        return f"mean label {float(mean):.6g}"
+    ranked = sorted(zip(mean.tolist(), schema.classes, strict=True), key=lambda pair: -pair[0])
     parts = [f"{name!r} {share:.0%}" for share, name in ranked if share > 0]
     return ", ".join(parts[:6]) + (f" and {len(parts) - 6} more" if len(parts) > 6 else "")
 
@@ -169,6 +186,8 @@ def _write_means(means: Means, schema: DataSchema, out: Path) -> Iterator[str]:
     if not len(means):
         return
     header, values = [f"label={name}" for name in schema.classes], means.y
+    if schema.target:
+        header = [as_cell(schema.label or UNNAMED_LABEL)]
     if schema.kind == "image":
         write_atomically(out / "means.png", _contact_sheet(means.x, schema))
         yield f"Wrote {out / 'means.png'}"

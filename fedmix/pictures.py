@@ -15,6 +15,11 @@ def in_stored_units(x: Tensor, schema: DataSchema) -> Tensor:
     return x * torch.tensor(schema.std).view(shape) + torch.tensor(schema.mean).view(shape)
 
 
+def labels_in_stored_units(y: Tensor, schema: DataSchema) -> Tensor:
+    mean, std = schema.target or (0, 1)
+    return y * std + mean
+
+
 def as_images(x: Tensor, schema: DataSchema) -> list[Image.Image]:
     """One RGB image for each input, which is in stored units."""
     bounds = None if schema.deep else schema.bounds  # deep images use a sliver of theirs

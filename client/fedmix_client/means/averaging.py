@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedmix_common.data.partitions import as_classes
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.tasks import Task, task_of
@@ -35,7 +36,9 @@ def draw_groups(
     if len(order) < max(floor, 1):
         return []
     least = floor if group_size == "all" else max(group_size, floor)
-    parts = _by_class(order, labels[order], least) if grouping == "class" else [order]
+    parts = [order]
+    if grouping == "class":
+        parts = _by_class(order, torch.from_numpy(as_classes(labels.numpy()))[order], least)
     if group_size == "all":
         return parts
     return [group for part in parts for group in part.tensor_split(max(1, len(part) // least))]

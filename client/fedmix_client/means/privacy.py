@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedmix_client.means.averaging import average_groups
-from fedmix_common.data.records import Means, Subset
+from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
 
 
@@ -42,21 +42,29 @@ def private_means(
 
     Inputs are clipped to the schema's bounds and scaled to [0, 1]. Replacing one of M records
     with d values then moves its mean input and mean label together by at most sqrt(d + 2) / M.
+    A label that is a number is clipped and scaled likewise, and adds 1 in place of 2.
     """
     shape = (-1, *[1] * (len(schema.input_shape) - 1))
     low, high = (ends.view(shape) for ends in torch.tensor(schema.limits(), dtype=torch.float64).T)
     unscaled = schema.model_copy(update={"mean": (0.0,), "std": (1.0,)})
+    least, span = 0.0, 1.0
+    if schema.target and schema.target_bounds:
+        least, most = ((end - schema.target[0]) / schema.target[1] for end in schema.target_bounds)
+        span = most - least
+        y = ((subset.records.y.double() - least) / span).clamp(0, 1)
+        subset = Subset(Records(subset.records.x, y), subset.rows)
     exact = average_groups(
         subset, groups, unscaled, lambda x: ((x - low) / (high - low)).nan_to_num(0.5).clamp(0, 1)
     )
-    sensitivity = math.sqrt(math.prod(schema.input_shape) + 2)
+    sensitivity = math.sqrt(math.prod(schema.input_shape) + (1 if schema.target else 2))
     sigmas = gaussian_sigma(epsilon, delta) * sensitivity / np.array([len(g) for g in groups])
 
     def noisy(means: Tensor) -> Tensor:
         noise = (rng.standard_normal(means.shape).T * sigmas).T
         return means + torch.from_numpy(noise)
 
-    return Means(schema.standardise(low + noisy(exact.x) * (high - low)), noisy(exact.y).float())
+    x = schema.standardise(low + noisy(exact.x) * (high - low))
+    return Means(x, (least + noisy(exact.y) * span).float())
 
 
 def private_names(

@@ -51,11 +51,12 @@ def with_noise(means: Means, sigma: float, rng: np.random.Generator) -> Means:
 def noise_pool(
     experiment: Experiment, schema: DataSchema, shape: tuple[int, ...], rng: np.random.Generator
 ) -> Means:
-    """A pool that says nothing about anyone's data: Gaussian inputs with uniform labels."""
+    """A pool that says nothing about anyone's data: Gaussian inputs with even or mean labels."""
     count, classes = 64, task_of(schema).outputs
     x = _normal((count, *shape), rng)
     are_frequencies = schema.kind == "text" and not experiment.method.layer
-    return Means(x.softmax(-1) if are_frequencies else x, torch.full((count, classes), 1 / classes))
+    y = torch.full((count, classes), 0.0 if schema.target else 1 / classes)
+    return Means(x.softmax(-1) if are_frequencies else x, y)
 
 
 def _normal(shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:

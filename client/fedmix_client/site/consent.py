@@ -83,6 +83,8 @@ def _changes(entry: Entry, digest: str, terms: Terms, experiment: Experiment) ->
 
 def _obstacle(old: Terms, new: Terms) -> str | None:
     """Why a release on the old terms cannot stand in for one on the new."""
+    if new.task != old.task:
+        return f"the task was {old.task} and is now {new.task}"
     if new.label != old.label:
         return f"the label was {old.label!r} and is now {new.label!r}"
     if new.layout != old.layout:

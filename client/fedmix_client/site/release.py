@@ -14,6 +14,7 @@ from fedmix_common.data.names import key_of, positions
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import RefusedError
+from fedmix_common.tasks import task_of
 
 MAX_RELEASE_VALUES = 2**26
 _LUMA = (0.299, 0.587, 0.114)  # as Pillow turns colour into grey
@@ -36,6 +37,8 @@ class Release:
             x = _resized(x, schema.input_shape)
         if schema.kind != "text":
             x = schema.model_copy(update={"clip": None}).standardise(x).nan_to_num(0.0)
+        if schema.target:
+            return Means(x, (self.means.y - schema.target[0]) / schema.target[1])
         places = torch.from_numpy(positions(self.layout.classes, schema.classes))
         y = torch.zeros(len(x), len(schema.classes))
         y.index_add_(1, places[places >= 0], self.means.y[:, places >= 0])
@@ -57,7 +60,7 @@ def exact_means(subset: Subset, groups: list[Tensor], layout: DataSchema, floor:
 
 
 def check_size(groups: int, schema: DataSchema) -> None:
-    classes = len(schema.classes)
+    classes = task_of(schema).outputs
     values = math.prod(schema.input_shape) * (classes if schema.kind == "text" else 1) + classes
     if groups * values > MAX_RELEASE_VALUES:
         raise RefusedError(

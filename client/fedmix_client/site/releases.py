@@ -27,13 +27,14 @@ from fedmix_common.data.agreement import declared_names
 from fedmix_common.data.description import MAX_DESCRIPTION_BYTES, SiteDescription
 from fedmix_common.data.files import describing
 from fedmix_common.data.files.encoding import encode, split_rows
-from fedmix_common.data.files.raw_dataset import Array, RawDataset
+from fedmix_common.data.files.raw_dataset import Array, Numbers, RawDataset
 from fedmix_common.data.names import key_of
 from fedmix_common.data.quantiles import fits_model_to_data
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment import Experiment
+from fedmix_common.tasks import task_of
 from fedmix_common.wire import fedmix_pb2 as pb
 
 if TYPE_CHECKING:
@@ -140,6 +141,7 @@ class Releases:
             holdout=min(data.holdout, LARGEST_HOLDOUT),
             budget=budget_for(policy, self._experiment),
             layout=data.layout or "images",
+            task=data.task,
             label=dataset.label_column and key_of(dataset.label_column),
             columns=describing.input_columns(cast("Table", dataset.inputs), data)
             if is_table
@@ -182,6 +184,8 @@ class Releases:
             x = self.stored(layout, keep_missing=True)
             scales = describing.measure(x, train, terms.floor)
             site = describing.with_scales(site, [describing.rounded(scale) for scale in scales])
+            target = describing.measure_label(self._dataset.known_labels, train, terms.floor)
+            site = site.model_copy(update={"target": describing.rounded(target)})
             if fits_model_to_data(self._experiment):
                 site = describing.with_bins(site, layout, x, train, terms.floor)
         if len(site.model_dump_json().encode()) > MAX_DESCRIPTION_BYTES:
@@ -196,7 +200,7 @@ class Releases:
             description=site,
             has_joined=False,
             described_by=self._process,
-            spent_on_names=bool(terms.budget and not data.classes),
+            spent_on_names=bool(terms.budget and not data.classes and site.task != "regression"),
         )
 
     def _within_budget(
@@ -206,7 +210,7 @@ class Releases:
         data, budget = self._experiment.data, terms.budget
         assert budget
         describing.own_schema(site, data, declared=True).limits()
-        if data.classes:
+        if data.classes and site.task != "regression":
             classes = declared_names(data.classes, "data.classes", data.spellings)
         else:
             counts = self._dataset.known_labels.counts()
@@ -225,7 +229,8 @@ class Releases:
 
     def _groups(self, entry: Entry) -> list[Tensor]:
         assert entry.grouping
-        labels = self._dataset.known_labels.among(entry.description.classes)[self.rows[0]]
+        layout = describing.own_schema(entry.description, self._experiment.data)
+        labels = self._dataset.known_labels.targets(layout)[self.rows[0]]
         rng = self.random("groups", entry.generation)
         size, by = entry.grouping.size, entry.grouping.by
         return draw_groups(torch.from_numpy(labels), size, by, rng, entry.terms.floor)
@@ -236,16 +241,16 @@ class Releases:
             entry.description, self._experiment.data, declared=bool(budget)
         )
         check_size(len(groups), layout)
-        # Records of classes that the site keeps to itself get an extra class, which is not sent.
-        named = len(layout.classes)
-        y = self._dataset.known_labels.among(layout.classes) % (named + 1)
+        named, train, wider = task_of(layout).outputs, self.rows[0], layout
+        y = self._dataset.known_labels.targets(layout)
+        if layout.target and not budget:
+            y[train] = describing.tamed(y, train, entry.terms.floor)
+        elif not layout.target and layout.kind != "text":
+            # Classes that the site keeps to itself become one extra class, which is not sent.
+            y %= named + 1
+            wider = layout.model_copy(update={"classes": (*layout.classes, "")})
         x = self.stored(layout, keep_missing=True)
-        subset = Subset(
-            Records(torch.from_numpy(x), torch.from_numpy(y)), torch.from_numpy(self.rows[0])
-        )
-        wider = layout.model_copy(update={"classes": (*layout.classes, "")})
-        if layout.kind == "text":
-            wider = layout
+        subset = Subset(Records(torch.from_numpy(x), torch.from_numpy(y)), torch.from_numpy(train))
         if budget:
             epsilon = budget.epsilon * (1 - _NAMES_EPSILON * entry.spent_on_names)
             delta = budget.delta * (1 - _NAMES_DELTA * entry.spent_on_names)
@@ -253,6 +258,8 @@ class Releases:
             means = private_means(subset, groups, wider, epsilon, delta, rng)
             return Release(layout, Means(means.x, means.y[:, :named]))
         means = exact_means(subset, groups, wider, entry.terms.floor)
+        if layout.target:
+            return Release(layout, means)
         total = means.y[:, :named].sum(1, keepdim=True)
         kept = total[:, 0] > 0
         return Release(layout, Means(means.x[kept], (means.y[:, :named] / total)[kept]))
@@ -265,6 +272,8 @@ class Releases:
 
 def _marks(dataset: RawDataset) -> ledger.Marks:
     records, labels = dataset.inputs.hashes.view("<i8")[::2], dataset.known_labels
+    if isinstance(labels, Numbers):
+        return ledger.Marks(records, records ^ labels.codes)
     names = (
         hashlib.blake2s(key_of(name).encode(), digest_size=8).digest() for name in labels.names
     )

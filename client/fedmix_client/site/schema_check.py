@@ -8,11 +8,13 @@ from fedmix_common.data.names import absent, by_key, key_of, listed
 from fedmix_common.data.quantiles import LEVELS, MAX_INPUTS
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
-from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, Data
+from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, MAX_VALUE, Data
 
 
 def check_fit(site: SiteDescription, schema: DataSchema, data: Data) -> None:
     _check_limits(schema)
+    if bool(schema.target) != (site.task == "regression"):
+        raise RefusedError(f"The coordinator's data schema is not for {site.task}.")
     if site.pixels:
         fits = schema.holds_pixels
     elif site.columns:
@@ -38,7 +40,7 @@ def _check_limits(schema: DataSchema) -> None:
     is_sound = (
         min(shape, default=0) >= 1
         and math.prod(shape) <= MAX_INPUT_VALUES
-        and 2 <= len(schema.classes) <= MAX_CLASSES
+        and _is_label_sound(schema)
         and {len(schema.mean), len(schema.std)} <= scales
         and (schema.records is None or 1 <= schema.records <= 10**9 * limits.WORKERS)
         and all(std > 0 for std in schema.std)
@@ -50,6 +52,13 @@ def _check_limits(schema: DataSchema) -> None:
     )
     if not (is_sound and _are_quantiles_sound(schema)):
         raise RefusedError("The coordinator's data schema is malformed or past a site's limits.")
+
+
+def _is_label_sound(schema: DataSchema) -> bool:
+    if schema.target is None:
+        return 2 <= len(schema.classes) <= MAX_CLASSES
+    mean, std = schema.target
+    return not schema.classes and std > 0 and max(abs(mean), std) <= 4 * MAX_VALUE
 
 
 def _are_quantiles_sound(schema: DataSchema) -> bool:

@@ -32,6 +32,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import WINDOW
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
+from fedmix_common.tasks import task_of
 from fedmix_common.wire import fedmix_pb2 as pb
 
 log = logging.getLogger("fedmix")
@@ -95,9 +96,8 @@ class Site:
         # The sizes are sent. If they followed the schema, a coordinator could guess at unnamed
         # classes and count them. So other records stand in, and only named classes are scored.
         train, validation = self._validation_split(train)
-        train, test = np.resize(train[y[train] >= 0], len(train)), test[self._is_named()[test]]
-        if len(test) < self.terms.floor:
-            test = test[:0]
+        train, test = np.resize(train[y[train] >= 0], len(train)), self._scored(test)
+        y = self._targets(schema)
         records = Records(torch.from_numpy(self._releases.stored(schema)), torch.from_numpy(y))
         self.train = Subset(records, torch.from_numpy(train))
         self.validation = Subset(records, torch.from_numpy(validation))
@@ -118,7 +118,7 @@ class Site:
         if release is None or not len(release.means):
             tokens = (len(schema.classes),) if schema.kind == "text" else ()
             x = torch.zeros(0, *schema.input_shape, *tokens)
-            return Means(x, torch.zeros(0, len(schema.classes)))
+            return Means(x, torch.zeros(0, task_of(schema).outputs))
         rng = self._releases.random("extra noise")
         return with_noise(release.expressed(schema), self._experiment.means.noise, rng)
 
@@ -134,6 +134,40 @@ class Site:
         named = torch.from_numpy(self._is_named())[self.grouped.rows]
         groups = (group[named[group]] for group in self._releases.fixed_groups())
         return [group for group in groups if len(group) >= self.terms.floor]
+
+    def _targets(self, schema: DataSchema) -> Array:
+        """A mistyped number must not make training diverge. Test labels stay as they are."""
+        y, train = self._dataset.known_labels.targets(schema), self._releases.rows[0]
+        if schema.target and schema.clip and (far := np.count_nonzero(abs(y[train]) > schema.clip)):
+            log.warning(
+                "%d labels lie over %g standard deviations from the mean, and are trained on as if "
+                "they lay there. Check them.",
+                *(far, schema.clip),
+            )
+            y[train] = y[train].clip(-schema.clip, schema.clip)
+        return y
+
+    def _scored(self, test: Array) -> Array:
+        """The held-out rows that the site reports on. Its owner is told of the others."""
+        labels, floor, is_named = self._dataset.known_labels, self.terms.floor, self._is_named()
+        scored, hidden = test[is_named[test]], test[~is_named[test]]
+        if len(hidden):
+            counts = labels.take(hidden).counts()
+            log.warning(
+                "This site's score leaves out held-out records of classes that are too small to "
+                "name to the coordinator: %s. `fedmix evaluate` scores any file here in full.",
+                ", ".join(
+                    f"{count} of {listed([name])}" for name, count in counts.items() if count
+                ),
+            )
+        if len(scored) < floor:
+            log.warning(
+                "This site is not scored: it cannot hold out the %d records that its floor needs. "
+                "The run's scores say nothing about it.",
+                floor,
+            )
+            return scored[:0]
+        return scored
 
     def _validation_split(self, train: Array) -> tuple[Array, Array]:
         """Any two validation sets differ by a multiple of the floor, so none shows one record."""

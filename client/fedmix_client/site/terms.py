@@ -38,6 +38,7 @@ class Terms(_Stored):
     label: str | None
     columns: dict[str, str]  # the kind of each input column
     layout: str = "images"  # of arrays
+    task: str = "classification"
 
 
 class Grouping(_Stored):

@@ -19,7 +19,13 @@ from fedmix_common.data.quantiles import (
     normal_bins,
     pooled_quantiles,
 )
-from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
+from fedmix_common.data.schema import (
+    PIXEL_BOUNDS,
+    UNNAMED_INPUTS,
+    UNNAMED_LABEL,
+    Column,
+    DataSchema,
+)
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.data import MAX_CLASSES, Data
@@ -47,11 +53,14 @@ def _layout_and_scales(sites: _Sites, experiment: Experiment) -> DataSchema:
     _same(sites, "hold different kinds of data", lambda site: site.summary)
     _same(sites, "use different label columns", lambda site: repr(key_of(site.label or "")))
     first = next(iter(sites.values()))
-    classes = _classes(sites, data)
+    if others := [name for name, site in sites.items() if site.task != data.task]:
+        raise InputError(f"The run is {data.task}, but {listed(others)} described another task.")
+    target = _target(sites, data) if data.task == "regression" else None
+    classes = () if target else _classes(sites, data)
     if first.kind == "text":
         return DataSchema(kind="text", input_shape=first.shape, classes=classes)
 
-    bounds = PIXEL_BOUNDS if first.pixels else declared_bounds(data)
+    bounds = input_bounds(first, data)
     columns, scales = _columns(sites, data)
     shape = (sum(column.width for column in columns),) if columns else _shape(sites, data)
     if not 0 < math.prod(shape) <= MAX_INPUT_VALUES:
@@ -75,6 +84,8 @@ def _layout_and_scales(sites: _Sites, experiment: Experiment) -> DataSchema:
         label=first.label,
         clip=_CLIP if is_tamed else None,
         deep=_is_deep(sites),
+        target=target,
+        target_bounds=label_bounds(first, data),
     )
 
 
@@ -89,6 +100,30 @@ def declared_names(
 def declared_bounds(data: Data, column: str = "") -> tuple[float, float] | None:
     pair = by_key(data.bounds).get(key_of(column)) if isinstance(data.bounds, dict) else data.bounds
     return (pair[0], pair[1]) if pair else None
+
+
+def input_bounds(site: SiteDescription, data: Data) -> tuple[float, float] | None:
+    if site.pixels:
+        return PIXEL_BOUNDS
+    return declared_bounds(data, "" if site.columns else UNNAMED_INPUTS)
+
+
+def label_bounds(site: SiteDescription, data: Data) -> tuple[float, float] | None:
+    """Only by name: one pair for all numbers was chosen for the inputs, and would cut the label."""
+    is_named = site.task == "regression" and isinstance(data.bounds, dict)
+    return declared_bounds(data, site.label or UNNAMED_LABEL) if is_named else None
+
+
+def _target(sites: _Sites, data: Data) -> Scale:
+    first = next(iter(sites.values()))
+    known = [(site.records, site.target) for site in sites.values() if site.target]
+    bounds = label_bounds(first, data)
+    if not known and not bounds:
+        raise InputError(
+            "No site has enough records to tell the label's scale. Give the [LOWEST, HIGHEST] of "
+            f"{first.label or UNNAMED_LABEL!r} in data.bounds."
+        )
+    return _pooled(known, bounds)
 
 
 def _same(sites: _Sites, conflict: str, view: Callable[[SiteDescription], str]) -> None:

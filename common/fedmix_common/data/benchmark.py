@@ -12,7 +12,8 @@ from numpy.random import Generator
 
 from fedmix_common.data.corpus import Corpus, listed_rows
 from fedmix_common.data.holdout import MAX_VALIDATION, apart_from, around_listed, hold_out
-from fedmix_common.data.partitions import deal, draw_owners, grouped, thinned
+from fedmix_common.data.names import listed as listed_names
+from fedmix_common.data.partitions import as_classes, deal, draw_owners, grouped, thinned
 from fedmix_common.data.public import read_public
 from fedmix_common.data.quantiles import fits_model_to_data
 from fedmix_common.data.records import Benchmark, Subset
@@ -49,6 +50,8 @@ def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
         random = random_for(seed, "validation")
         corpus = _with_split(corpus, *_split(corpus, data.validation, random))
     test_set = _test_set(corpus, experiment)
+    if corpus.schema.kind != "text":  # most texts lack some symbol
+        _warn_of_untested_classes(test_set, corpus.schema)
 
     dealt = _client_rows(corpus, experiment, listed)
     rows, own_tests = _personal_split(corpus, experiment, dealt)
@@ -131,6 +134,8 @@ def _split(corpus: Corpus, share: float, random: Generator) -> tuple[np.ndarray,
     """Hold out `share` of each owner's training records, or else of each class's."""
     gap = _gap(corpus)
     strata = corpus.owners.of_row if corpus.owners else corpus.records.y.numpy()
+    if corpus.schema.target and not corpus.owners:
+        strata = np.zeros(len(strata))
     groups = grouped(strata[corpus.train])
     return hold_out((corpus.train[g if gap else random.permutation(g)] for g in groups), share, gap)
 
@@ -156,8 +161,18 @@ def _test_set(corpus: Corpus, experiment: Experiment) -> Subset:
     return Subset(test.records, test.rows[np.sort(random.choice(len(test), limit, replace=False))])
 
 
+def _warn_of_untested_classes(test: Subset, schema: DataSchema) -> None:
+    tested = set(test.records.y[test.rows].tolist())
+    if untested := [name for index, name in enumerate(schema.classes) if index not in tested]:
+        log.warning(
+            "No test record is of class %s, so the scores say nothing about it. "
+            "Test on more records.",
+            listed_names(untested),
+        )
+
+
 def _client_rows(corpus: Corpus, experiment: Experiment, listed: _Rows) -> _Rows:
-    partition, labels = experiment.partition, corpus.records.y.numpy()
+    partition, labels = experiment.partition, as_classes(corpus.records.y.numpy())
     if listed:
         trains = np.bincount(corpus.train, minlength=len(labels)) > 0
         rows = {name: part[trains[part]] for name, part in listed.items()}

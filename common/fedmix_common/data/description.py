@@ -44,6 +44,8 @@ class SiteDescription(_Message):
     scales: tuple[Scale, ...] = ()  # one for each entry of an input's first axis, or none
     columns: tuple[ColumnDescription, ...] = Field((), max_length=limits.TABLE_COLUMNS)
     label: _Name | None = None
+    task: Literal["classification", "regression"] = "classification"
+    target: Scale | None = None  # of a label that is a number
     bins: tuple[Bins, ...] = ()  # for each column, or each input of a vector, or none
 
     @property
@@ -71,6 +73,10 @@ class SiteDescription(_Message):
             raise ValueError(f"an image has 1 or 3 channels, and sides up to {MAX_IMAGE_SIDE}")
         if self.scales and (len(self.scales),) != self.shape[:1]:
             raise ValueError("there is one scale for each entry of the first axis")
+        if self.task == "regression" and (self.classes or self.kind == "text"):
+            raise ValueError("regression has no classes")
+        if self.target and self.task != "regression":
+            raise ValueError("only regression has a label with a scale")
         if self.bins and (len(self.bins),) != (self.shape or (len(self.columns),)):
             raise ValueError("there are bins for each column, or for each input of a vector")
         if sum(map(bool, self.bins)) > MAX_INPUTS:

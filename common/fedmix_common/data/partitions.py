@@ -51,6 +51,13 @@ def thinned(labels: np.ndarray, count: int, random: Generator) -> np.ndarray:
     return np.sort(np.lexsort((random.random(len(labels)), turn))[:count])
 
 
+def as_classes(y: np.ndarray) -> np.ndarray:
+    """Class indices as they are, and for numbers the decile of each. Equal numbers share one."""
+    if y.dtype.kind != "f" or not len(y):
+        return y
+    return np.searchsorted(np.quantile(y, np.arange(1, 10) / 10), y)
+
+
 def grouped(keys: np.ndarray) -> list[np.ndarray]:
     """The ascending positions of each distinct key, in the keys' order."""
     order = np.argsort(keys, kind="stable")

@@ -10,6 +10,7 @@ from fedmix_common.devices import to_device
 from fedmix_common.errors import InputError
 
 PIXEL_BOUNDS = (0.0, 255.0)
+UNNAMED_INPUTS, UNNAMED_LABEL = "x", "y"  # what settings call them, outside tables
 
 
 class Column(BaseModel):
@@ -46,6 +47,7 @@ class DataSchema(BaseModel):
     deep: bool = False
     # For regression, which has no classes: the label's mean and standard deviation.
     target: tuple[float, float] | None = None
+    target_bounds: tuple[float, float] | None = None  # as `bounds`, in the label's own units
     # For tables and vectors: evenly spaced quantiles of each input in stored units, or none.
     quantiles: tuple[tuple[float, ...], ...] = ()
     # For training and validation, in all; of users' own data only.
@@ -91,11 +93,21 @@ class DataSchema(BaseModel):
         """The bounds of each entry of an input's first axis, or one pair for all."""
         if self.kind == "text":
             raise InputError("A privacy budget cannot protect overlapping text windows.")
+        if self.target and not self.target_bounds:
+            others = (
+                "each numeric column's" if self.columns else f"the inputs' as {UNNAMED_INPUTS!r}"
+            )
+            raise InputError(
+                "A privacy budget needs limits on the label that are declared in advance. Set "
+                f'data.bounds = {{ "{self.label or UNNAMED_LABEL}" = [LOWEST, HIGHEST] }} in the '
+                "experiment" + ("." if self.holds_pixels else f", with {others} beside it.")
+            )
         if not self.columns:
             if self.bounds is None:
+                key = f"{UNNAMED_INPUTS!r} in data.bounds" if self.target else "data.bounds"
                 raise InputError(
                     "A privacy budget needs limits on the inputs that are declared in advance. "
-                    "Set data.bounds = [LOWEST, HIGHEST] in the experiment."
+                    f"Set {key} to [LOWEST, HIGHEST] in the experiment."
                 )
             return [self.bounds]
         limits = []

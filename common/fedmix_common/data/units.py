@@ -10,7 +10,7 @@ from itertools import product
 
 from fedmix_common.data.description import Scale, SiteDescription
 from fedmix_common.data.names import key_of, listed
-from fedmix_common.data.schema import DataSchema
+from fedmix_common.data.schema import UNNAMED_LABEL, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 
@@ -99,7 +99,8 @@ def _is_rare_count(scale: Scale) -> bool:
 
 def _described_scales(site: SiteDescription) -> dict[str, Scale]:
     columns = {column.name: column.scale for column in site.columns if column.scale}
-    return columns or _numbered(site.scales, site.kind)
+    label = {site.label or UNNAMED_LABEL: site.target} if site.target else {}
+    return (columns or _numbered(site.scales, site.kind)) | label
 
 
 def _agreed_scales(schema: DataSchema) -> dict[str, Scale]:
@@ -108,6 +109,8 @@ def _agreed_scales(schema: DataSchema) -> dict[str, Scale]:
     if schema.columns:
         pairs = zip(schema.features, scales, strict=True)
         named = {name: scale for (name, category), scale in pairs if category is None}
+    if schema.target:
+        named[schema.label or UNNAMED_LABEL] = schema.target
     # A constant is given a spread of 1, and an unmeasured input a mean of 0 as well.
     return {name: scale for name, scale in named.items() if scale[1] != 1}
 

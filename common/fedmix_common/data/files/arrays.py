@@ -15,10 +15,13 @@ from PIL import Image
 from fedmix_common.data.description import MAX_INPUT_VALUES
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.pictures import as_pixels, natural_shape
+from fedmix_common.data.files.problems import UnsettledError
 from fedmix_common.data.files.raw_dataset import (
     BATCH_VALUES,
     Array,
     Inputs,
+    Labels,
+    Numbers,
     RawDataset,
     Request,
     check_records,
@@ -105,30 +108,56 @@ def read_npz(root: Path, files: list[Path], request: Request) -> RawDataset:
                 if request.labelled:
                     y = _mapped(file, archive, f"{keys['y']}.npy")
                     classes = arrays[keys["classes"]] if "classes" in keys else None
-                    labels += label_names(y, classes, len(x), str(file))
+                    labels += label_values(y, classes, len(x), str(file), request)
         except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(
                 f"Cannot read {file} as an .npz of plain numbers or text: {error}"
             ) from None
     sizes = [len(x) for x in parts.values()]
-    named = checked_names(labels, str(root), request) if request.labelled else None
-    return RawDataset(Arrays(parts, request.data.layout), named, sizes)
+    known = as_labels(labels, str(root), request) if request.labelled else None
+    return RawDataset(Arrays(parts, request.data.layout), known, sizes)
+
+
+def as_labels(values: list[object], source: str, request: Request) -> Labels:
+    if request.is_regression:
+        return Numbers(np.array(values, np.float64))
+    return checked_names(values, source, request)
+
+
+def label_values(
+    y: Array, classes: Array | None, count: int, source: str, request: Request
+) -> list[object]:
+    if not request.is_regression:
+        return label_names(y, classes, count, source)
+    y = _one_each(y, count, source)
+    if y.dtype.kind not in "buif" or classes is not None:
+        raise InputError(f"{source} has classes or text as labels, but regression needs numbers.")
+    if len(bad := np.flatnonzero(~(np.abs(y, dtype=np.float64) <= MAX_VALUE))):
+        raise InputError(
+            f"{source}: label {bad[0]} is {y[bad[0]]}. Correct it, or remove the record."
+        )
+    return list(y.tolist())
 
 
 def label_names(y: Array, classes: Array | None, count: int, source: str) -> list[object]:
     if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         y = y.argmax(1)
-    if y.shape not in ((count,), (count, 1)):
-        raise InputError(f"{source} has {count} inputs, but its labels have shape {y.shape}.")
-    y = y.reshape(count)
+    y = _one_each(y, count, source)
     if y.dtype.kind in "SU":
         return list((np.char.decode(y) if y.dtype.kind == "S" else y).tolist())
     if y.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(y) | (y != y.round()))):
-        raise InputError(f"{source}: label {bad[0]} is {y[bad[0]]}, which is no class.")
+        problem = f"{source}: label {bad[0]} is {y[bad[0]]}, which is no class."
+        raise UnsettledError(problem, **({"task": "regression"} if np.isfinite(y[bad[0]]) else {}))
     y = y.astype(np.int64)
     if classes is not None and not 0 <= y.min() <= y.max() < len(classes):
         raise InputError(f"{source} has labels that are no index of its {len(classes)} classes.")
     return list((y if classes is None else classes.astype(str)[y]).tolist())
+
+
+def _one_each(y: Array, count: int, source: str) -> Array:
+    if y.shape not in ((count,), (count, 1)):
+        raise InputError(f"{source} has {count} inputs, but its labels have shape {y.shape}.")
+    return y.reshape(count)
 
 
 def _mapped(file: Path, archive: zipfile.ZipFile, name: str) -> Array:

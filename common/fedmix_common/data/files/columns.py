@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedmix_common.data.description import MAX_CATEGORIES
-from fedmix_common.data.files.raw_dataset import Named, Request
+from fedmix_common.data.files.raw_dataset import Array, Named, Request
 from fedmix_common.data.files.raw_table import RawTable, matches
 from fedmix_common.data.files.spellings import check_spellings
 from fedmix_common.data.names import key_of
@@ -47,6 +47,10 @@ def share_like(samples: Sequence[pa.ChunkedArray], pattern: re.Pattern[str]) -> 
 def names_identifier(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", name)
     return bool(_IDENTIFIER.search(key_of(words)))
+
+
+def counts_rows(numbers: Array) -> bool:
+    return len(numbers) > FEW and bool((np.diff(np.sort(numbers)) == 1).all())
 
 
 def too_varied(distinct: int, count: int) -> bool:

@@ -81,14 +81,16 @@ def _classes(dataset: Any) -> Array | None:
     return None if names is None else np.array([str(name) for name in names])
 
 
-def _names(labels: list[Any], classes: Array | None) -> list[str]:
+def _labels(labels: list[Any], classes: Array | None) -> list[object]:
+    """Names of classes, or else numbers, which the reader takes as classes or as they are."""
     if len({None if label is None else label.shape for label in labels}) > 1:
-        raise InputError("The Dataset's labels differ in shape. Give each item one class.")
+        raise InputError("The Dataset's labels differ in shape. Give each item one label.")
     if labels[0] is None:
         return []
-    return [
-        str(name) for name in label_names(np.stack(labels), classes, len(labels), "The Dataset")
-    ]
+    y = np.stack(labels)
+    if y.dtype.kind == "f" and y.size == len(y) and classes is None and (y != y.round()).any():
+        return list(y.ravel().tolist())
+    return label_names(y, classes, len(labels), "The Dataset")
 
 
 def _save_arrays(items: _Items, classes: Array | None, folder: Path) -> Path:
@@ -108,8 +110,8 @@ def _save_arrays(items: _Items, classes: Array | None, folder: Path) -> Path:
             labels.append(label)
         raw.flush()
         arrays: dict[str, Any] = {"x": np.memmap(raw, x.dtype, "r", shape=(len(labels), *x.shape))}
-        if names := _names(labels, classes):
-            arrays["y"] = np.array(names)
+        if values := _labels(labels, classes):
+            arrays["y"] = np.array(values)
         np.savez(folder / "dataset.npz", **arrays)
     return folder / "dataset.npz"
 
@@ -122,7 +124,8 @@ def _save_images(items: _Items, classes: Array | None, folder: Path) -> Path:
     encoded = ((_png(image), label) for image, label in items)
     with pq.ParquetWriter(folder / "dataset.parquet", layout, compression="none") as writer:
         while batch := list(islice(encoded, 256)):
-            names = _names([label for _, label in batch], classes) or [""] * len(batch)
+            values = _labels([label for _, label in batch], classes)
+            names = [*map(str, values)] or [""] * len(batch)
             images = [{"bytes": content} for content, _ in batch]
             writer.write_table(pa.table({"image": images, "label": names}, layout))
     return folder / "dataset.parquet"

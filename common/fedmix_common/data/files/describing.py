@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from pydantic import ValidationError
 
-from fedmix_common.data.agreement import declared_bounds, declared_names
+from fedmix_common.data.agreement import declared_bounds, declared_names, input_bounds, label_bounds
 from fedmix_common.data.description import (
     MAX_NAME_LENGTH,
     Bins,
@@ -15,10 +15,10 @@ from fedmix_common.data.description import (
     Scale,
     SiteDescription,
 )
-from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Array, RawDataset
+from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Array, Labels, Numbers, RawDataset
 from fedmix_common.data.names import by_key, key_of, listed
 from fedmix_common.data.quantiles import MAX_BINS, MAX_INPUTS
-from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
+from fedmix_common.data.schema import Column, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import Data
 
@@ -45,6 +45,7 @@ def outline(dataset: RawDataset, train: Array, floor: int, data: Data) -> SiteDe
             classes=tuple(n for n in counts if counts[n] >= floor or inputs.kind == "text"),
             columns=tuple(_columns(cast("Table", inputs), train, floor, data) if is_table else ()),
             label=dataset.label_column if is_table else None,
+            task=data.task,
         )
     except ValidationError as error:
         problem = error.errors()[0]
@@ -78,9 +79,12 @@ def own_schema(site: SiteDescription, data: Data, *, declared: bool = False) -> 
         classes=site.classes,
         mean=(0.0,),
         std=(1.0,),
-        bounds=PIXEL_BOUNDS if site.pixels else declared_bounds(data),
+        bounds=input_bounds(site, data),
         columns=tuple(columns),
+        label=site.label,
         deep=site.deep,
+        target=(0.0, 1.0) if site.task == "regression" else None,
+        target_bounds=label_bounds(site, data),
     )
 
 
@@ -102,6 +106,10 @@ def measure(x: Array, rows: Array, floor: int) -> list[Scale | None]:
     shift, squares = sums / (len(rows) * x[0, 0].size)
     pairs = zip(origin + shift, np.sqrt(np.maximum(squares - shift**2, 0)), strict=True)
     return [(float(mean), float(std)) if len(rows) >= floor else None for mean, std in pairs]
+
+
+def measure_label(labels: Labels, rows: Array, floor: int) -> Scale | None:
+    return measure(labels.values[:, None], rows, floor)[0] if isinstance(labels, Numbers) else None
 
 
 def with_scales(site: SiteDescription, scales: list[Scale | None]) -> SiteDescription:

@@ -41,12 +41,18 @@ def read_images(root: Path, files: list[Path], request: Request) -> RawDataset:
         path[1:] if part and not (vehicle and not held_out) else path
         for path, part, vehicle in zip(paths, parts, is_vehicle, strict=True)
     ]
-    if not request.data.class_level and (tables := list_tables(root, part_folders)):
+    by_folder = request.data.class_level and not request.is_regression
+    if not by_folder and (tables := list_tables(root, part_folders)):
         from fedmix_common.data.files.image_tables import labelled_by_table
 
         tops = Named.of(place[0] if place else "" for place in places)
         if labelled := labelled_by_table(dataset, root, files, tables, tops, request):
             return labelled
+    if request.is_regression:
+        raise InputError(
+            f"Regression needs a number for each image. Put a CSV in {root} with a column of file "
+            "names and one of numbers."
+        )
     return replace(dataset, labels=_labels(root, files, places, parts, request))
 
 

@@ -28,7 +28,7 @@ def labelled_by_table(
     request: Request,
 ) -> RawDataset | None:
     """None if no table names the images, or if their top `folders` are known to be the classes."""
-    has_folders = len(folders.names) > 1 and "" not in folders.names
+    has_folders = len(folders.names) > 1 and "" not in folders.names and not request.is_regression
     is_known = has_folders and not absent(folders.names, request.classes)
     if is_known and not request.data.label:
         return None

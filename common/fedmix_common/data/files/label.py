@@ -1,15 +1,22 @@
-"""Which column of a table is the label, and whether it holds classes."""
+"""Which column of a table is the label, and whether it holds classes or numbers."""
 
 import re
 
 import numpy as np
 import pyarrow.compute as pc
 
-from fedmix_common.data.files.columns import FEW, named, names_identifier, numeric_share, too_varied
+from fedmix_common.data.files.columns import (
+    FEW,
+    counts_rows,
+    named,
+    names_identifier,
+    numeric_share,
+    too_varied,
+)
 from fedmix_common.data.files.header import NUMBER
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import UnsettledError, as_option
-from fedmix_common.data.files.raw_dataset import Named, Request
+from fedmix_common.data.files.raw_dataset import Named, Numbers, Request
 from fedmix_common.data.files.raw_table import RawTable
 from fedmix_common.data.names import by_key, key_of, listed
 from fedmix_common.experiment.data import Data
@@ -25,7 +32,7 @@ def label_candidates(table: RawTable, data: Data, *, by_name: bool = False) -> l
     if by_name:
         return []
     texts = [key for key in keys if numeric_share([table.sample(key)]) == 0]
-    last_text = texts if texts == keys[-1:] else []
+    last_text = texts if texts == keys[-1:] and data.task != "regression" else []
     if "y" not in keys[:-1]:
         return ["y"] if "y" in keys else last_text
     spoken_for = {*map(key_of, [*(data.ignore or ()), data.group or ""]), *by_key(data.categories)}
@@ -39,11 +46,14 @@ def question(table: RawTable, candidates: list[str], context: str = "") -> Unset
     counts = {key: pc.count_distinct(table.texts(key)).as_py() for key in keys}
     ends_first = dict.fromkeys([*keys[-1:], *keys])
     varied = [key for key in ends_first if counts[key] > 1 and not names_identifier(key)]
-    likely = (
-        candidates
-        or [key for key in varied if counts[key] <= FEW]
-        or [key for key in varied if not too_varied(counts[key], len(table))]
-    )
+    if table.data.task == "regression":
+        likely = candidates or [key for key in varied if _is_numeric([table], key)]
+    else:
+        likely = (
+            candidates
+            or [key for key in varied if counts[key] <= FEW]
+            or [key for key in varied if not too_varied(counts[key], len(table))]
+        )
     names = [table.names[key] for key in likely]
     is_numbered = any(map(NUMBER.fullmatch, table.names.values()))
     return UnsettledError(
@@ -56,7 +66,7 @@ def question(table: RawTable, candidates: list[str], context: str = "") -> Unset
 
 
 def skip_unlabelled(table: RawTable, key: str, request: Request) -> None:
-    cells = table.texts(key, request.classes)
+    cells = table.number_cells(key) if request.is_regression else table.texts(key, request.classes)
     if not cells.null_count:
         return
     lacking = cells.is_null().to_numpy()
@@ -67,7 +77,7 @@ def skip_unlabelled(table: RawTable, key: str, request: Request) -> None:
         table.keep(~lacking)
         return
     problem = f"is no label ({lacking.sum()} rows have none). Fill them in, or skip them."
-    if text := table.cells[key][int(lacking.argmax())].as_py():
+    if (text := table.cells[key][int(lacking.argmax())].as_py()) and not request.is_regression:
         classes = [*named([cells.drop_null()], request).names, text]
         if len(classes) <= FEW and all(len(name) == len(text) > 1 for name in classes):
             problem = "counts as no label. If it is a class, list it; if not, set "  # as in EU, NA
@@ -86,10 +96,13 @@ def check_classes(labels: Named, tables: list[RawTable], key: str, data: Data) -
     )
     is_identifier = names_identifier(name) and not re.match("class|label|category", key)
     if measured or is_identifier or too_varied(count, len(labels.codes)):
-        raise UnsettledError(
+        problem = (
             f"{tables[0].source}: column {name!r} looks like an identifier or a measurement, not "
             "like classes. Name the label column with data.label."
         )
+        if _is_numeric(tables, key) and not is_identifier:
+            raise UnsettledError(f"{problem} Or predict it as a number.", task="regression")
+        raise UnsettledError(problem)
     alone = np.flatnonzero(np.bincount(labels.codes)[labels.codes] == 1)
     if len(alone) and len(labels.codes) > FEW:
         rows = np.concatenate([table.rows for table in tables])
@@ -98,3 +111,24 @@ def check_classes(labels: Named, tables: list[RawTable], key: str, data: Data) -
             f"Column {name!r} has classes of one record: {', '.join(found)}. "
             "If that is a second header, a note or a slip, remove or correct it."
         )
+
+
+def read_numbers(tables: list[RawTable], key: str, request: Request) -> Numbers:
+    parts = []
+    for table in tables:
+        table.target = key
+        parts.append(table.numbers(key))
+        # `skip_unlabelled` has spoken of the usual gaps.
+        if (faulty := np.isnan(parts[-1]) & table.number_cells(key).is_valid().to_numpy()).any():
+            raise table.error(key, faulty, "is not a number. Correct it, or remove the row.")
+    values, name = np.concatenate(parts), tables[0].names[key]
+    if request.schema is None and (names_identifier(name) or counts_rows(values)):
+        raise UnsettledError(
+            f"{tables[0].source}: column {name!r} looks like an identifier, not like a "
+            "measurement. Name the label column with data.label."
+        )
+    return Numbers(values)
+
+
+def _is_numeric(tables: list[RawTable], key: str) -> bool:
+    return (numeric_share([table.sample(key) for table in tables]) or 0) >= 0.5

@@ -27,7 +27,7 @@ def read_parquet(root: Path, files: list[Path], request: Request) -> RawDataset:
         tables = [_table(file, request.data) for file in files]
     except pa.ArrowException as error:
         raise InputError(f"Cannot read {root} as Parquet: {error}") from None
-    if request.data.label is None:
+    if request.data.label is None and not request.is_regression:
         request = request.changed(label=_marked_label(class_names_in(layout.metadata), request))
     images = [field.name for field in layout if _is_image(field)]
     if len(images) > 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -88,6 +88,11 @@ class Named:
         names = distinct(seen, spellings)
         return cls(names, positions(seen, names, spellings)[codes], spellings)
 
+    @property
+    def strata(self) -> Array:
+        """Records with the same value here are held out in equal shares."""
+        return self.codes
+
     def take(self, rows: Array | slice) -> "Named":
         return replace(self, codes=self.codes[rows])
 
@@ -100,11 +105,49 @@ class Named:
         indices: Array = positions(self.names, known, self.spellings)[self.codes]
         return indices
 
+    def targets(self, schema: DataSchema) -> Array:
+        return self.among(schema.classes)
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A number for each record: the labels of regression. They have no class to name or hide."""
+
+    values: Array  # float64
+    names: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def codes(self) -> Array:
+        """Integers that are equal where the numbers are."""
+        return (self.values + 0.0).view(np.int64)  # the sum turns -0.0 into 0.0
+
+    @property
+    def strata(self) -> Array:
+        return np.zeros(len(self.values), np.int64)
+
+    def take(self, rows: Array | slice) -> "Numbers":
+        return Numbers(self.values[rows])
+
+    def counts(self) -> dict[str, int]:
+        return {}
+
+    def among(self, known: Sequence[str]) -> Array:
+        """As if all records were of one known class."""
+        return self.strata
+
+    def targets(self, schema: DataSchema) -> Array:
+        assert schema.target
+        mean, std = schema.target
+        return ((self.values - mean) / std).astype(np.float32)
+
+
+Labels = Named | Numbers
+
 
 @dataclass(frozen=True)
 class RawDataset:
     inputs: Inputs
-    labels: Named | None
+    labels: Labels | None
     file_sizes: Sequence[int] | None  # how many records came from each file, if in that order
     owners: Named | None = None
     label_column: str | None = None
@@ -118,7 +161,7 @@ class RawDataset:
         return len(self.inputs)
 
     @property
-    def known_labels(self) -> Named:
+    def known_labels(self) -> Labels:
         if self.labels is None:
             raise InputError(f"{self.source} has no labels.")
         return self.labels
@@ -159,6 +202,10 @@ class Request:
 
     def changed(self, **keys: object) -> "Request":
         return replace(self, data=self.data.model_copy(update=keys))
+
+    @property
+    def is_regression(self) -> bool:
+        return self.data.task == "regression"
 
     @property
     def classes(self) -> Sequence[str]:

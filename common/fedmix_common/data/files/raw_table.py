@@ -48,6 +48,7 @@ class RawTable:
         self.names: dict[str, str] = {}
         self.cells: dict[str, pa.ChunkedArray] = {}
         self.inputs: set[str] = set()  # the columns that may be read as numbers
+        self.target: str | None = None  # the label, if it is read as a number too
         self._usual_mark, self._typed = usual_mark, set(map(key_of, typed))
         self._misfits = cache(self._find_misfits)
         missing = pa.array(map(str, data.missing or ()), pa.string())
@@ -113,14 +114,18 @@ class RawTable:
         names = {str(name).lower() for name in known} - {""}
         return _without(self.cells[key], [text for text in MISSING if text not in names])
 
+    def number_cells(self, key: str) -> pa.ChunkedArray:
+        """The column's cells, null where one stands for a missing number."""
+        return _without(self.cells[key], MISSING_NUMBER)
+
     def sample(self, key: str) -> pa.ChunkedArray:
         """A few thousand of the column's cells that are not missing."""
-        cells = _without(self.cells[key], MISSING_NUMBER).drop_null()
+        cells = self.number_cells(key).drop_null()
         return cells.take(np.arange(0, len(cells), len(cells) // 5000 + 1))
 
     def numbers(self, key: str) -> Array:
         """The column in float64, NaN where a cell is missing."""
-        cells = _without(self.cells[key], MISSING_NUMBER)
+        cells = self.number_cells(key)
         values = None
         if key in self._typed or (self.data.decimal != "," and not _may_hold_thousands(cells)):
             with suppress(pa.ArrowInvalid):
@@ -179,6 +184,12 @@ class RawTable:
         values = self._values(key, faulty)
         is_gap = len(values) <= 3 and not any(map(str.isdigit, "".join(values).replace("/0", "")))
         style = f" with the decimal mark {self.data.decimal!r}" if self.data.decimal else ""
+        if key == self.target:
+            problem = f"is not a plain number{style}, as regression needs. Correct it"
+            if faulty.mean() > 0.5:
+                return self.error(key, faulty, f"{problem}, or check data.label and data.task.")
+            gaps = {"missing": values, "unlabelled": "skip"} if is_gap else {}
+            return self.error(key, faulty, f"{problem}, or skip the row.", **gaps)
         return self.error(
             key,
             faulty,
@@ -209,12 +220,12 @@ class RawTable:
 
     def _bare(self, key: str) -> tuple[pa.ChunkedArray, str | None]:
         """The cells without spaces between thousands, nor a % or currency that all of them have."""
-        cells = _without(self.cells[key], MISSING_NUMBER)
+        cells = self.number_cells(key)
         for _ in range(2):  # neighbouring groups of thousands share a digit
             cells = pc.replace_substring_regex(cells, _SPACED_THOUSANDS, r"\1\2")
         cells = pc.replace_substring(cells, "\u2212", "-")
         first = pc.extract_regex(cells.drop_null()[:1], _UNIT).drop_null().to_pylist()
-        unit = first[0]["unit"] if first and key in self.inputs else None
+        unit = first[0]["unit"] if first and (key in self.inputs or key == self.target) else None
         if unit is None or not pc.all(pc.equal(pc.count_substring(cells, unit), 1)).as_py():
             return cells, None
         at_an_end = rf"^([-+]?)[{unit}]\pZ*|\pZ*[{unit}]$"

@@ -33,6 +33,7 @@ def read_labelled(source: DataSource | str, experiment: Experiment, schema: Data
             f"{dataset.source} has classes that the run lacks: "
             f"{listed(labels.names[code] for code in unknown)}. It has {listed(schema.classes)}."
         )
+    y = labels.targets(schema) if schema.target else y
     records = Records(torch.from_numpy(encode(dataset, schema)), torch.from_numpy(y))
     return Subset(records, torch.from_numpy(rows))
 

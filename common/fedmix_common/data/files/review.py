@@ -14,7 +14,7 @@ from fedmix_common.data.files import columns, label
 from fedmix_common.data.files.listing import part_in
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import Problems, UnsettledError
-from fedmix_common.data.files.raw_dataset import Named, RawDataset, Request
+from fedmix_common.data.files.raw_dataset import Labels, Named, RawDataset, Request
 from fedmix_common.data.files.raw_table import MISSING_NUMBER, RawTable
 from fedmix_common.data.files.tables import Table
 from fedmix_common.data.names import by_key, key_of, listed
@@ -62,15 +62,22 @@ def table_dataset(
             f"{first.source} has only the column {listed(first.names.values())}. It needs inputs "
             "and a label, with commas, semicolons, tabs or | between the cells."
         )
-    key, labels, owners = _label_key(first, request, problems), None, None
+    key, owners = _label_key(first, request, problems), None
+    labels: Labels | None = None
     group = _column(first, data.group, "data.group") if data.group else ""
     all_rows = [table.rows for table in tables]
-    if key:
-        labels = _labels(tables, key, request, problems)
+    for table in tables if key else ():
+        with problems.noted():
+            label.skip_unlabelled(table, key, request)
+    if key and not request.is_regression:
+        labels = _classes(tables, key, request, problems)
     if group:
         with problems.noted():
             owners = _owners(tables, group, request)
     inputs = Table(tables, {key, group}, request)
+    if key and request.is_regression:  # only now, since the inputs may show the decimal mark
+        with problems.noted():
+            labels = label.read_numbers(tables, key, request)
     if has_inputs and request.schema is None:
         _review_inputs(inputs, problems)
     problems.refuse()
@@ -123,10 +130,8 @@ def _label_key(table: RawTable, request: Request, problems: Problems) -> str:
     return key_of(question.settings.get("label", ""))
 
 
-def _labels(tables: list[RawTable], key: str, request: Request, problems: Problems) -> Named:
+def _classes(tables: list[RawTable], key: str, request: Request, problems: Problems) -> Named:
     for table in tables:
-        with problems.noted():
-            label.skip_unlabelled(table, key, request)
         with problems.noted():
             columns.check_names(table, key, request)
     labels = columns.named([table.texts(key, request.classes) for table in tables], request)
@@ -194,8 +199,7 @@ def _identifies(inputs: Table, key: str, kind: str) -> bool:
     if kind == "category":
         texts = inputs.texts(key)
         return columns.too_varied(len(texts.names) - 1, len(inputs) - texts.counts()[""])
-    steps = np.diff(np.sort(inputs.numbers(key)))
-    return len(inputs) > columns.FEW and bool((steps == 1).all())
+    return columns.counts_rows(inputs.numbers(key))
 
 
 def _refuse_long_names(

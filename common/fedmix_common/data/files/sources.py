@@ -18,7 +18,7 @@ from fedmix_common.data.files.datasets import save_dataset
 from fedmix_common.data.files.listing import held_out_files, list_files, parts_of_files
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.pictures import SUFFIXES
-from fedmix_common.data.files.raw_dataset import RawDataset, Request
+from fedmix_common.data.files.raw_dataset import Numbers, RawDataset, Request
 from fedmix_common.data.files.scratch import scratch_file
 from fedmix_common.data.files.texts import read_lines
 from fedmix_common.errors import InputError
@@ -63,6 +63,8 @@ def read_dataset(source: DataSource | str, request: Request) -> RawDataset:
         notice(f"Skipping {len(strays)} other files in {path}, such as {strays[0].name}.")
     if request.data.group and dataset.label_column is None:
         raise InputError(f"data.group names a column, but {path} is no table.")
+    if isinstance(dataset.labels, Numbers) and request.schema is None:
+        _refuse_constant(dataset.labels, dataset.label_column or "y", path)
     if dataset.file_sizes is not None and path.is_dir():
         if reader != _IMAGES and (
             tests := held_out_files(path, files, parts_of_files(path, files))
@@ -81,6 +83,14 @@ def within_memory(path: Path) -> Iterator[None]:
             f"Reading {path} needs more memory than this process may use. Raise its memory limit, "
             "or use fewer records."
         ) from None
+
+
+def _refuse_constant(labels: Numbers, name: str, path: Path) -> None:
+    if len(labels.values) > 1 and not np.ptp(labels.values):
+        raise InputError(
+            f"{path}: the label {name!r} is {labels.values[0]:g} in every row, so there is nothing "
+            "to predict. Check data.label."
+        )
 
 
 def _data_files(path: Path) -> tuple[str, list[Path], list[Path]]:

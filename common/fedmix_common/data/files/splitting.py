@@ -9,7 +9,13 @@ import torch
 from fedmix_common.data.agreement import agree
 from fedmix_common.data.cache import files_key, open_array, open_tensor
 from fedmix_common.data.corpus import Corpus, Owners, listed_rows
-from fedmix_common.data.files.describing import measure, outline, own_schema, with_scales
+from fedmix_common.data.files.describing import (
+    measure,
+    measure_label,
+    outline,
+    own_schema,
+    with_scales,
+)
 from fedmix_common.data.files.encoding import encode, split_rows
 from fedmix_common.data.files.listing import list_files
 from fedmix_common.data.files.notices import cached_with_notices
@@ -56,14 +62,15 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
     data = experiment.data
     dataset = read_dataset(path, Request.of(data))
     labels, owners = dataset.known_labels, dataset.owners
-    if len(labels.names) < 2 and not data.classes:
+    if len(labels.names) == 1 and not data.classes:
         column = dataset.label_column
         advice = f" If the label is not column {column!r}, set data.label." if column else ""
         raise InputError(
             f"Training needs two classes, but {path} holds only {labels.names[0]!r}.{advice}"
         )
     order = random_for(experiment.partition_seed, "holdout").permutation(len(dataset))
-    train, test = map(np.sort, split_rows(dataset, data.holdout, order, (owners or labels).codes))
+    strata = (owners or labels).strata
+    train, test = map(np.sort, split_rows(dataset, data.holdout, order, strata))
     positions = dataset.positions
     if packed := experiment.partition.indices:
         listed = np.concatenate(list(listed_rows(packed, positions).values()))
@@ -75,6 +82,7 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
     x = encode(dataset, layout, keep_missing=True)
     if description.kind != "text":
         description = with_scales(description, measure(x, train, 1))
+    description = description.model_copy(update={"target": measure_label(labels, train, 1)})
     schema = agree({path.name: description}, experiment)
     if schema.quantiles:  # here the records are at hand, so nothing need be estimated
         quantiles = list(schema.quantiles)
@@ -91,7 +99,7 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
     for start in range(0, len(rows), step):
         stored[start : start + step] = x[rows[start : start + step]]
     stored.flush()
-    np.save(folder / "y.npy", labels.among(schema.classes)[rows])
+    np.save(folder / "y.npy", labels.targets(schema)[rows])
     np.save(folder / "positions.npy", positions[train])
     names: list[str] = []
     if owners:

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmix_common.data.files.arrays import Arrays, label_names
-from fedmix_common.data.files.raw_dataset import Array, Inputs, Named, RawDataset, Request
-from fedmix_common.data.files.spellings import checked_names
+from fedmix_common.data.files.arrays import Arrays, as_labels, label_values
+from fedmix_common.data.files.raw_dataset import Array, Inputs, Labels, Named, RawDataset, Request
 from fedmix_common.data.leaf import read_leaf
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import SYMBOLS, WINDOW, tokens_of
@@ -47,13 +46,15 @@ class Windows(Inputs):
 def read_leaf_json(root: Path, files: list[Path], request: Request) -> RawDataset:
     leaf = read_leaf(root)
     inputs: Inputs
+    labels: Labels
+    if leaf.is_text and request.is_regression:
+        raise InputError(f"{root} holds text, whose labels are symbols. Leave out data.task.")
     if leaf.is_text:
         inputs, labels = Windows(leaf.x), Named(tuple(SYMBOLS), leaf.y)
     else:
         inputs = Arrays({str(root): leaf.x}, request.data.layout)
-        labels = checked_names(
-            label_names(leaf.y, None, len(leaf.x), str(root)), str(root), request
-        )
+        values = label_values(leaf.y, None, len(leaf.x), str(root), request)
+        labels = as_labels(values, str(root), request)
     assert leaf.owners is not None
     users, codes = np.unique(leaf.owners, return_inverse=True)
     is_test = leaf.is_test if leaf.is_test.any() else None
