@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.models.outputs import as_logits
+from fedmix_common.tasks import task_of
 
 INPUTS = "inputs"
 _OPSET = 20  # the first with regular expressions
@@ -22,12 +23,13 @@ _MAX_BYTES = 2 * 10**9  # a protobuf message holds 2 GiB
 class Network(nn.Module):
     def __init__(self, model: nn.Module, schema: DataSchema) -> None:
         super().__init__()
-        self.model, self.schema = model, schema
+        self.model, self.schema, self._outputs = model, schema, task_of(schema).outputs
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = self.schema.standardise(x).masked_fill(x.isnan(), 0)  # a gap is the mean
-        outputs = as_logits(self.model(scaled)).float()
+        # A model's `squeeze()` would take the batch's axis from a batch of one.
+        outputs = as_logits(self.model(scaled)).float().reshape(-1, self._outputs)
         if self.schema.target:
             mean, std = self.schema.target
             return outputs[:, 0] * std + mean

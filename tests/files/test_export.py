@@ -30,7 +30,9 @@ PHOTOS = DataSchema(
 def table(*columns, **changes):
     mean = [value for c in columns for value in ([0.25] * c.width if c.categories else [50])]
     std = [value / 2 for value in mean]
-    fields = {"kind": "array", "classes": TWO, "label": "result", "clip": 4} | changes
+    quantiles = [np.linspace(0, 100, 49).tolist() if value == 50 else () for value in mean]
+    fields = {"kind": "array", "classes": TWO, "label": "result", "clip": 4}
+    fields |= {"quantiles": quantiles, "records": 500} | changes
     return DataSchema(input_shape=(len(mean),), columns=columns, mean=mean, std=std, **fields)
 
 
@@ -76,7 +78,7 @@ def outputs_for(run, names, rows):
     return model(model.read_inputs(path)).detach()
 
 
-@pytest.mark.parametrize("name", ["mlp"])
+@pytest.mark.parametrize("name", ["table", "linear"])
 def test_a_table_takes_raw_rows_with_gaps_extremes_and_unknown_categories(tmp_path, name):
     settings = {"data.missing": [-999, "Other"]}
     run = finished_run(tmp_path, table(*MIXED), name, settings=settings)
@@ -98,6 +100,17 @@ def test_a_table_takes_raw_rows_with_gaps_extremes_and_unknown_categories(tmp_pa
         "input_columns": ["dose", "age"],
         "category_columns": ["ward", "sex"],
     }
+
+
+def test_regression_gives_values_in_the_labels_units(tmp_path):
+    schema = table(*MIXED, classes=(), target=(200_000, 50_000))
+    run = finished_run(tmp_path, schema, "table", settings={"data.task": "regression"})
+    rows = [["east", 40, "M", 61], ["west", "", "F", 20]]
+    wanted = outputs_for(run, ["ward", "dose", "sex", "age"], rows)[:, 0] * 50_000 + 200_000
+    feed = {"inputs": np.float32([[40, 61], [np.nan, 20]]), "categories": np.array(rows)[:, ::2]}
+    session = exported(run)
+    np.testing.assert_allclose(session.run(["values"], feed)[0], wanted, rtol=1e-5)
+    assert "classes" not in metadata(session)
 
 
 @pytest.mark.parametrize("spellings", [None, "same", "different"])
@@ -160,9 +173,9 @@ def own_run(path, finish):
 
 
 def test_an_own_model_gives_one_file_without_its_source(tmp_path):
-    run, make = own_run(tmp_path, lambda logits: {"logits": logits})
+    run, make = own_run(tmp_path, lambda logits: {"logits": logits.squeeze()})
     x = np.float32([[4, 5, 6]])
-    wanted = fedmix.load_model(run, make)(x)["logits"].detach().softmax(1)
+    wanted = fedmix.load_model(run, make)(x)["logits"].detach()[None].softmax(1)
     np.testing.assert_allclose(exported(run, make).run(None, {"inputs": x})[0], wanted, atol=1e-5)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["model.onnx", "run"]
     assert b".py" not in (tmp_path / "model.onnx").read_bytes()
@@ -173,7 +186,7 @@ def test_an_own_model_gives_one_file_without_its_source(tmp_path):
     [
         (lambda logits: logits if logits.sum() > 0 else -logits, "torch cannot export it"),
         (lambda logits: logits + torch.randn_like(logits), "answers differ"),
-        (lambda logits: logits if len(logits) == 3 else -logits, "cannot"),
+        (lambda logits: logits if len(logits) == 3 else -logits, "torch cannot export it"),
     ],
 )
 def test_a_model_that_cannot_be_exported_leaves_the_old_file(tmp_path, capfd, finish, reason):
