@@ -29,7 +29,8 @@ def test_each_owner_is_a_client_with_a_short_id(table):
 def test_validation_comes_from_the_training_records(table):
     plain = load("files", table, data=TABLE, kind="natural", clients=3)
     tuning = load("files", table, data=TABLE | {"validation": 0.25}, kind="natural", clients=3)
-    assert contents(tuning.test, *tuning.clients.values()) == contents(*plain.clients.values())
+    everything = contents(plain.validation, *plain.clients.values())
+    assert contents(tuning.test, tuning.validation, *tuning.clients.values()) == everything
     assert len(tuning.test) == 30
 
 
@@ -48,4 +49,4 @@ def test_validation_text_keeps_the_gap(tmp_path):
     def starts(subset):
         return [text.index("".join(SYMBOLS[token] for token in x)) for x, _ in contents(subset)]
 
-    assert min(starts(benchmark.test)) == max(starts(benchmark.clients["author"])) + 80
+    assert min(starts(benchmark.test)) == max(starts(benchmark.validation)) + 80

@@ -85,7 +85,7 @@ def test_groups_stay_above_the_floor_and_leave_no_record_out(tmp_path, grouping,
     site, means, schema = join(path, {"means.group_size": size, "means.grouping": grouping})
     groups = members(means, schema)
     assert min(map(len, groups)) >= 10
-    assert sum(map(len, groups)) == len(set.union(*groups)) == len(site.train)
+    assert sum(map(len, groups)) == len(set.union(*groups)) == len(site.grouped)
     assert set.union(*groups).isdisjoint(site.test.rows.tolist())
     np.testing.assert_allclose(means.y.sum(1), 1, rtol=1e-6)
 
@@ -142,6 +142,7 @@ def test_another_schema_only_restates_the_release(table):
         input_shape=(4,),
         mean=(0, 0, 0, 5),
         std=(1, 1, 1, 2),
+        quantiles=(),
     )
     np.testing.assert_allclose(stored(restated, other)[:, [3, 2, 1]], stored(means, schema), 1e-5)
     assert torch.equal(restated.y[:, [2, 0]], means.y)
@@ -266,7 +267,9 @@ def test_rare_names_and_extreme_values_never_leave(tmp_path):
 def test_guessing_at_a_rare_class_changes_no_count(tmp_path):
     path = write(tmp_path / "site.csv", [*rows(150), *["30,Oslo,rabies"] * 9])
     plain, guessed = join(path)[0], join(path, classes=("ill", "well", "rabies"))[0]
-    assert len(plain.train) == len(guessed.train) == plain.describe().records
+    assert (
+        len(plain.train) == len(guessed.train) == plain.describe().records - len(plain.validation)
+    )
     assert torch.equal(plain.test.rows, guessed.test.rows)
     assert set(plain.train.take(slice(None)).y.tolist()) == {0, 1}
     assert set(guessed.train.take(slice(None)).y.tolist()) == {0, 1, 2}
@@ -285,7 +288,7 @@ def test_naming_a_column_of_raw_values_as_the_label_is_refused(table):
 
 
 def test_a_large_holdout_cannot_leave_one_record_to_train_on(table):
-    assert len(join(table, {"data.holdout": 0.999})[0].train) == 75
+    assert len(join(table, {"data.holdout": 0.999})[0].grouped) == 75
 
 
 @pytest.mark.parametrize(
@@ -353,7 +356,7 @@ def test_hidden_means_use_the_groups_of_the_release(tmp_path):
         plain.hidden_groups()
     settings = {"method.layer": "1", "means.group_size": 13}
     site, _, _ = join(path, settings, SitePolicy(allow_hidden_means=True))
-    groups = [set(site.train.rows[group].tolist()) for group in site.hidden_groups()]
+    groups = [set(site.grouped.rows[group].tolist()) for group in site.hidden_groups()]
     assert groups == members(means, schema)
 
 
