@@ -9,7 +9,7 @@ from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.memory import passes
 from fedmix_common.models.outputs import as_logits
-from fedmix_common.tasks import Score, task_of
+from fedmix_common.tasks import Score, Task, task_of
 
 _VALUES_A_BATCH = 2**18  # keeps a batch's activations near the CPU's cache
 
@@ -38,7 +38,9 @@ def _fastest_layout(model: nn.Module, sample: Tensor) -> torch.memory_format:
     return torch.channels_last if sample.dim() == 4 and passes(agrees) else torch.preserve_format
 
 
-def evaluate(model: nn.Module, schema: DataSchema, subset: Subset) -> Score:
-    task = task_of(schema)
+def evaluate(
+    model: nn.Module, schema: DataSchema, subset: Subset, task: Task | None = None
+) -> Score:
+    task = task or task_of(schema)
     outputs = [torch.empty(0, task.outputs), *(logits_of(model, schema, subset) if subset else ())]
     return task.score(torch.cat(outputs), subset.records.y[subset.rows])

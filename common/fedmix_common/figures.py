@@ -1,7 +1,7 @@
 """A score's figures as they are stored and shown. Nothing here imports torch."""
 
 import math
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
@@ -18,6 +18,8 @@ Metric = Literal[
     "rmse",
     "mae",
 ]
+METRICS: tuple[Metric, ...] = get_args(Metric)
+LOWER_IS_BETTER = ("calibration_error", "rmse", "mae")
 SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision")
 IN_LABEL_UNITS = ("rmse", "mae")
 _LABELS = {"auc": "AUC", "r2": "R squared", "rmse": "RMSE", "mae": "MAE"}
@@ -56,6 +58,9 @@ class Figures(BaseModel):
     def value(self, metric: Metric) -> float | None:
         value: float | None = getattr(self, metric)
         return value
+
+    def values(self) -> dict[str, float]:
+        return {name: value for name in METRICS if (value := self.value(name)) is not None}
 
     def chance(self, metric: Metric) -> tuple[float, float] | None:
         """What guessing scores on as many records, and the standard error of that."""

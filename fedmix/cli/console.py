@@ -87,6 +87,10 @@ def progress_view(rounds: int) -> Iterator[dict[str, Any]]:
 
 
 def _log_round(rounds: int, metrics: "RoundMetrics") -> None:
-    accuracy = "" if metrics.accuracy is None else f"accuracy {metrics.accuracy:.1%}, "
+    from fedmix.wording import headline_of
+
+    score = f"{headline_of(metrics)}, " if metrics.is_scored else ""
+    if metrics.validation_loss is not None:
+        score += f"validation loss {metrics.validation_loss:.4f}, "
     figures = f"loss {metrics.loss:.3f}, {metrics.clients} clients, {metrics.seconds:.2f} s"
-    log.info("Round %d/%d: %s%s", metrics.round, rounds, accuracy, figures)
+    log.info("Round %d/%d: %s%s", metrics.round, rounds, score, figures)

@@ -1,5 +1,6 @@
 """`fedmix inspect`, `evaluate` and `predict`."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,10 @@ Inputs = Annotated[
 ]
 Client = Annotated[
     str | None, Option(metavar="NAME", help="Whose model, if the method gives each client its own.")
+]
+Threshold = Annotated[
+    float | None,
+    Option(metavar="P", help="Of two classes, predict the positive one from this probability up."),
 ]
 
 
@@ -47,16 +52,23 @@ def evaluate(
     model: options.Model = None,
     settings: options.Reading = None,
     client: Client = None,
+    threshold: Threshold = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Score a run's model on labelled records."""
     from fedmix import inference
+    from fedmix.cli.evaluation import lines_of
 
     show_log()
     keys = options.keys_from(settings)
-    score = inference.evaluate(run_dir, path, model, settings=keys, client=client)
-    print(
-        f"accuracy {score.accuracy:.4f} ({score.correct} of {score.records}), loss {score.loss:.4f}"
+    score = inference.evaluate(
+        run_dir, path, model, settings=keys, client=client, threshold=threshold
     )
+    if as_json:
+        totals = {"records": score.records, "loss": score.loss}
+        print(json.dumps(totals | score.figures() | score.tables()))
+    else:
+        print("\n".join(lines_of(score)))
 
 
 def predict(
@@ -65,11 +77,23 @@ def predict(
     model: options.Model = None,
     settings: options.Reading = None,
     client: Client = None,
+    threshold: Threshold = None,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Add a column for each class.")
+    ] = False,
 ) -> None:
-    """Print the predicted class of each input, as CSV."""
+    """Print the predicted class or value of each input, as CSV."""
     from fedmix import inference
 
     show_log()
     keys = options.keys_from(settings)
-    rows = inference.predict(run_dir, path, model, settings=keys, client=client)
+    rows = inference.predict(
+        run_dir,
+        path,
+        model,
+        settings=keys,
+        client=client,
+        threshold=threshold,
+        probabilities=probabilities,
+    )
     inference.write_predictions(rows, sys.stdout)

@@ -13,8 +13,14 @@ def print_result(result: "RunResult") -> None:
 
     status = read_status(result.folder)
     saved = "model and report are" if (result.folder / REPORT_FILE).exists() else "model is"
-    score = "" if result.accuracy is None else f" with {wording.score_of(status)}"
+    score = f" with {wording.score_of(status)}" if status.score else ""
     finished = f"Finished {status.round} rounds{score}."
-    if (personal := result.metrics[-1].personal_accuracy) is not None:
-        finished += f" Clients' own models score {personal:.1%} on their own held-out records."
+    if status.best_round:
+        finished += f" The model is that of round {status.best_round}, the best in validation."
+    last = result.metrics[-1]
+    own = " Clients' own models score {} on their own held-out records."
+    if last.personal_accuracy is not None:
+        finished += own.format(f"{last.personal_accuracy:.1%}")
+    if last.personal_r2 is not None:
+        finished += own.format(wording.figure("r2", last.personal_r2))
     print(finished, *wording.caveats_of(status), f"The {saved} in {result.folder}.")

@@ -7,6 +7,7 @@ from fedmix.monitoring import prometheus
 from fedmix.report.curves import draw_curves, history_of
 from fedmix.report.rendering import TEMPLATES, render
 from fedmix_common.experiment import Experiment
+from fedmix_common.figures import Metric
 from fedmix_server.progress.status import RunStatus
 from fedmix_server.storage.run_folder import RunFolder
 
@@ -31,7 +32,10 @@ class LivePage:
         status = self._status.without_devices() if self._is_sites_run else self._status
         match path:
             case "/":
-                name, curves = self._folder.path.resolve().name, self._curves_at(status.round)
+                name, curves = (
+                    self._folder.path.resolve().name,
+                    self._curves_at(status.round, status.headline),
+                )
                 page = render("live", name=name, status=status, curves=curves)
                 return "text/html; charset=utf-8", page.encode()
             case "/live.js":
@@ -42,11 +46,11 @@ class LivePage:
                 return prometheus.CONTENT_TYPE, prometheus.exposition(status)
         return None
 
-    def _curves_at(self, round_number: int) -> str:
+    def _curves_at(self, round_number: int, metric: Metric) -> str:
         with self._drawing:
             if round_number != self._drawn_round and time.monotonic() >= self._next_drawing:
                 began = time.thread_time()
-                self._curves = draw_curves([[history_of(self._folder.metrics)]])
+                self._curves = draw_curves([[history_of(self._folder.metrics, metric)]], metric)
                 self._drawn_round = round_number
                 self._next_drawing = time.monotonic() + _REST * (time.thread_time() - began)
             return self._curves

@@ -27,14 +27,20 @@ class _StatusCollector(Collector):
         status = self._status
         for name, meaning, value in (
             ("round", "The last recorded round.", status.round),
-            ("rounds", "The rounds that the run will have.", status.rounds),
-            ("accuracy_ratio", "The latest evaluation's accuracy.", status.accuracy),
+            ("rounds", "The most rounds that the run will have.", status.rounds),
+            ("best_round", "The round whose model would be delivered.", status.best_round),
+            ("accuracy_ratio", "The best or latest evaluation's accuracy.", status.accuracy),
             ("training_loss", "The last round's mean training loss.", status.loss),
             ("round_duration_seconds", "A recent round's length.", status.seconds_per_round),
             ("remaining_seconds", "An estimate of the time left.", status.seconds_left),
         ):
             if value is not None:
                 yield GaugeMetricFamily(f"fedmix_{name}", meaning, value)
+
+        scores = GaugeMetricFamily("fedmix_score", "That evaluation's figures.", labels=["metric"])
+        for name, value in (status.score.values() if status.score else {}).items():
+            scores.add_metric([name], value)
+        yield scores
 
         traffic = CounterMetricFamily("fedmix_tensor_bytes", "Tensors moved.", labels=["kind"])
         for kind, size in status.tensor_bytes.items():

@@ -22,10 +22,11 @@ class Board:
     def add(self, metrics: RoundMetrics) -> None:
         # Opened late: by now the run folder is ours, and we know which rounds a resume repeats.
         self._writer = self._writer or self._open(purge_step=metrics.round)
-        scalars = {
-            "accuracy": metrics.accuracy,
+        scalars: dict[str, float | None] = {
+            **metrics.values(),
             "loss/train": metrics.loss,
             "loss/test": metrics.test_loss,
+            "loss/validation": metrics.validation_loss,
             "round/seconds": metrics.wall_seconds,
             "round/clients": metrics.clients,
         }

@@ -16,7 +16,9 @@ def draw_status(status: RunStatus, most_workers: int) -> RenderableType:
     progress = Table.grid(padding=(0, 1))
     progress.add_row(
         _text(f"Round {status.round}/{status.rounds}", "bold"),
-        ProgressBar(status.rounds, status.round, width=40),
+        ProgressBar(
+            status.round if status.state == "finished" else status.rounds, status.round, width=40
+        ),
     )
     lines: list[RenderableType] = [progress]
     if figures := wording.figures_of(status):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rich.filesize import decimal
 
 from fedmix.wording import duration
+from fedmix_common.figures import Metric, shown
 from fedmix_server.storage.metrics import RoundMetrics
 
 _MOST_LISTED = 30
@@ -45,14 +46,14 @@ class Chart:
     bars: list[Bar]
 
 
-def accuracy_charts(accuracies: Mapping[str, float]) -> list[Chart]:
+def score_charts(scores: Mapping[str, float], metric: Metric = "accuracy") -> list[Chart]:
     """A bar for each, or for many their distribution and the worst."""
-    bars = [Bar(name, accuracy, f"{accuracy:.1%}") for name, accuracy in accuracies.items()]
+    bars = [Bar(name, max(score, 0.0), shown(metric, score)) for name, score in scores.items()]
     if len(bars) <= _MOST_LISTED:
         return [Chart("", bars)] if bars else []
     tenths = Counter(min(int(10 * bar.length), 9) for bar in bars)
     counts = {f"{10 * tenth} to {10 * tenth + 10}%": tenths[tenth] for tenth in range(10)}
-    lowest = sorted(bars, key=lambda bar: bar.length)[:_LOWEST_LISTED]
+    lowest = sorted(bars, key=lambda bar: scores[bar.label])[:_LOWEST_LISTED]
     return [
         Chart(f"How many of the {len(bars):,} score", _shares(counts, "{:,}".format)),
         Chart("The lowest", lowest),

@@ -10,9 +10,10 @@ from typing import Any
 
 from fedmix.report.curves import PENS, History, draw_curves, history_of
 from fedmix.report.rendering import render
-from fedmix.report.seeds import Seeds
+from fedmix.report.seeds import Seeds, commonest
 from fedmix.wording import mean_and_spread
 from fedmix_common.experiment import Experiment
+from fedmix_common.figures import Metric
 from fedmix_server.progress.status import RunStatus
 from fedmix_server.progress.status_file import read_status
 from fedmix_server.storage.run_folder import RunFolder
@@ -53,11 +54,10 @@ class Group(Seeds[Run]):
         runs = self.finished or [max(self.runs, key=lambda run: run.status.round)]
         return [run.history for run in runs]
 
-    @property
-    def figures(self) -> list[str]:
+    def figures(self, metric: Metric) -> list[str]:
         moved = self.values(lambda run: sum(run.status.tensor_bytes.values()) / 1e6 or None)
         return [
-            self.percent(lambda run: run.status.accuracy),
+            self.figure(metric, lambda run: run.status.score and run.status.score.value(metric)),
             mean_and_spread(self.values(lambda run: run.status.seconds), 1),
             mean_and_spread(moved, 1),
         ]
@@ -65,21 +65,24 @@ class Group(Seeds[Run]):
 
 def comparison_page(folders: Sequence[RunFolder]) -> str:
     root = Path(os.path.commonpath([folder.path.resolve().parent for folder in folders]))
-    groups = _grouped([_read(folder, root) for folder in folders])
+    statuses = [read_status(folder.path) for folder in folders]
+    metric = commonest(status.headline for status in statuses if status.score)
+    groups = _grouped([_read(*run, root, metric) for run in zip(folders, statuses, strict=True)])
     return render(
         "comparison",
         name=root.name,
         runs=len(folders),
         groups=groups,
+        metric=metric,
         pens=PENS,
-        curves=draw_curves([group.histories for group in groups]),
+        curves=draw_curves([group.histories for group in groups], metric),
         common=_common_settings([group.runs[0] for group in groups]),
     )
 
 
-def _read(folder: RunFolder, root: Path) -> Run:
+def _read(folder: RunFolder, status: RunStatus, root: Path, metric: Metric) -> Run:
     path = folder.path.resolve().relative_to(root)
-    return Run(path, folder.experiment(), read_status(folder.path), history_of(folder.metrics))
+    return Run(path, folder.experiment(), status, history_of(folder.metrics, metric))
 
 
 def _common_settings(runs: Sequence[Run]) -> dict[str, Any]:

@@ -12,17 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from fedmix.wording import scale_of, title_of
+from fedmix_common.figures import Metric
 from fedmix_server.storage.metrics import RoundMetrics
 
 History = NDArray[np.float64]  # a row for each round, with these columns:
-ROUND, SECONDS, ACCURACY, LOSS = range(4)
+ROUND, SECONDS, SCORE, LOSS = range(4)
 
 _MOST_POINTS = 400
-_PANELS = (
-    ("Accuracy (%)", "Round", ROUND, ACCURACY),
-    ("Accuracy (%)", "Seconds", SECONDS, ACCURACY),
-    ("Training loss", "Round", ROUND, LOSS),
-)
 
 
 @dataclass(frozen=True)
@@ -38,20 +35,25 @@ PENS = [
 ]
 
 
-def history_of(rounds: Iterable[RoundMetrics]) -> History:
-    rows = [(each.round, each.wall_seconds, each.accuracy, each.loss) for each in rounds]
+def history_of(rounds: Iterable[RoundMetrics], metric: Metric = "accuracy") -> History:
+    rows = [(each.round, each.wall_seconds, each.value(metric), each.loss) for each in rounds]
     history = np.array(rows, dtype=np.float64).reshape(-1, 4)  # None becomes NaN
     history[:, SECONDS] = history[:, SECONDS].cumsum()
-    history[:, ACCURACY] *= 100
+    history[:, SCORE] *= scale_of(metric)
     return history
 
 
-def draw_curves(groups: Sequence[Sequence[History]]) -> Markup:
+def draw_curves(groups: Sequence[Sequence[History]], metric: Metric = "accuracy") -> Markup:
     """A line for each group: the mean of its runs, in a band of one standard deviation."""
+    panels = (
+        (title_of(metric), "Round", ROUND, SCORE),
+        (title_of(metric), "Seconds", SECONDS, SCORE),
+        ("Training loss", "Round", ROUND, LOSS),
+    )
     figure = Figure(figsize=(11, 3.4))
     figure.subplots_adjust(left=0.045, right=0.985, bottom=0.14, top=0.91, wspace=0.2)
-    for index, (title, label, x, y) in enumerate(_PANELS, 1):
-        axes = figure.add_subplot(1, len(_PANELS), index, xlabel=label)
+    for index, (title, label, x, y) in enumerate(panels, 1):
+        axes = figure.add_subplot(1, len(panels), index, xlabel=label)
         axes.set_title(title, y=1)  # a given position spares a costly layout pass
         for runs, pen in zip(groups, PENS, strict=False):
             _draw_line(axes, runs, x, y, pen)

@@ -62,6 +62,7 @@ def mean_tiles(means: Means, schema: DataSchema) -> list[Tile]:
     for image, y in zip(as_images(in_stored_units(means.x, schema), schema), means.y, strict=True):
         image.thumbnail((_TILE_SIDE, _TILE_SIDE))
         top = y.argsort(descending=True, stable=True)[:2].tolist()
+        top = top if schema.classes else []
         labels = [(schema.classes[index], float(y[index])) for index in top if y[index] > 0]
         tiles.append(Tile(_embedded(image), labels))
     return tiles

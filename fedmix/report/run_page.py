@@ -1,14 +1,15 @@
 """The report of one run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from fedmix.report.bars import accuracy_charts, cost_charts
+from fedmix.report.bars import Chart, cost_charts, score_charts
 from fedmix.report.curves import draw_curves, history_of
 from fedmix.report.images import heat_map, mean_tiles
 from fedmix.report.rendering import render
+from fedmix_common.figures import Metric
 from fedmix_server.progress.status_file import read_status
-from fedmix_server.storage.details import Split
-from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.details import ClassScores, Split
+from fedmix_server.storage.metrics import SiteScore
 from fedmix_server.storage.run_folder import RunFolder
 
 
@@ -16,30 +17,30 @@ def run_page(folder: RunFolder) -> str:
     info, rounds = folder.info(), list(folder.metrics)
     schema, split, means = info.data_schema, folder.details.split(), folder.details.means()
     classes = schema.classes if schema else ()
-    by_class = _by_class(folder, len(rounds))
+    status, tables = read_status(folder.path), folder.details.class_scores()
+    if tables and tables.round != (status.best_round or status.round):  # extended since
+        tables = None
+    by_class, metric = _by_class(tables) if tables else {}, status.headline
     return render(
         "run",
         name=folder.path.resolve().name,
-        status=read_status(folder.path),
-        curves=draw_curves([[history_of(rounds)]]) if rounds else None,
+        status=status,
+        classes=classes,
+        tables=tables,
+        curves=draw_curves([[history_of(rounds, metric)]], metric) if rounds else None,
         heat_map=heat_map(split, classes) if split and classes else None,
         tiles=mean_tiles(means, schema) if means and schema else [],
-        by_class=accuracy_charts({classes[index]: value for index, value in by_class.items()}),
-        by_client=accuracy_charts(_by_client(split, by_class) if split else {}),
-        by_site=accuracy_charts(_by_site(rounds)),
-        personal=accuracy_charts(
-            {c: s.accuracy for m in rounds[-1:] for c, s in m.personal.items()}
-        ),
+        by_class=score_charts({classes[index]: value for index, value in by_class.items()}),
+        by_client=score_charts(_by_client(split, by_class) if split else {}),
+        by_site=_client_charts(status.score.sites if status.score else {}, metric),
+        personal=_client_charts(rounds[-1].personal if rounds else {}, metric),
         costs=cost_charts(rounds),
         settings=folder.experiment().resolved(),
         platforms=info.platforms,
     )
 
 
-def _by_class(folder: RunFolder, last_round: int) -> dict[int, float]:
-    scores = folder.details.class_scores()
-    if not scores or scores.round != last_round:  # the run has been extended since
-        return {}
+def _by_class(scores: ClassScores) -> dict[int, float]:
     pairs = enumerate(zip(scores.correct, scores.records, strict=True))
     return {index: correct / records for index, (correct, records) in pairs if records}
 
@@ -54,6 +55,7 @@ def _by_client(split: Split, by_class: dict[int, float]) -> dict[str, float]:
     return accuracies
 
 
-def _by_site(rounds: Sequence[RoundMetrics]) -> dict[str, float]:
-    latest = next((metrics.sites for metrics in reversed(rounds) if metrics.sites), {})
-    return {site: score.accuracy for site, score in latest.items()}
+def _client_charts(scores: Mapping[str, SiteScore], metric: Metric) -> list[Chart]:
+    """Without the clients whose records do not define the metric."""
+    values = {client: getattr(score, metric) for client, score in scores.items()}
+    return score_charts({name: own for name, own in values.items() if own is not None}, metric)

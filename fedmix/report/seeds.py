@@ -1,10 +1,12 @@
 """The summary over seeds, for a sweep's table and for the page that compares runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from statistics import multimode
 from typing import Generic, Protocol, TypeVar
 
-from fedmix.wording import mean_and_spread
+from fedmix.wording import mean_and_spread, scale_of
+from fedmix_common.figures import SHARES, Metric
 
 
 class _Run(Protocol):
@@ -33,5 +35,11 @@ class Seeds(Generic[Run]):
     def values(self, measure: Callable[[Run], float | None]) -> list[float]:
         return [value for value in map(measure, self.finished) if value is not None]
 
-    def percent(self, measure: Callable[[Run], float | None]) -> str:
-        return mean_and_spread([100 * value for value in self.values(measure)], 1)
+    def figure(self, metric: Metric, measure: Callable[[Run], float | None]) -> str:
+        values = [scale_of(metric) * value for value in self.values(measure)]
+        return mean_and_spread(values, 1 if metric in SHARES else 3)
+
+
+def commonest(headlines: Iterable[Metric]) -> Metric:
+    """The metric by which to compare runs."""
+    return next(iter(multimode(headlines)), "accuracy")

@@ -1,5 +1,6 @@
 """What a cell's run folder says about it."""
 
+import operator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -9,6 +10,7 @@ from fedmix.sweep.process import FAILURE_FILE
 from fedmix.sweep.spec import Cell, Sweep
 from fedmix_common.errors import StorageError
 from fedmix_common.experiment.format_1 import with_format_1_defaults
+from fedmix_common.figures import LOWER_IS_BETTER, Metric
 from fedmix_common.methods.custom import method_digest
 from fedmix_server.storage.header import as_stored
 from fedmix_server.storage.metrics import RoundMetrics
@@ -28,20 +30,36 @@ class Outcome:
         """Whether another attempt would end the same way. Divergence follows from the seed."""
         return self.state in ("finished", "diverged")
 
-    def accuracy(self, last_rounds: int = 1) -> float | None:
-        """The mean of the evaluations in the last rounds."""
-        scores = [m.accuracy for m in self.metrics[-last_rounds:] if m.accuracy is not None]
+    @property
+    def best_round(self) -> int | None:
+        return self.metrics[-1].best_round if self.metrics else None
+
+    @property
+    def delivered(self) -> RoundMetrics:
+        return self.metrics[(self.best_round or 0) - 1]
+
+    def score(self, metric: Metric, last_rounds: int = 1) -> float | None:
+        """The best round's, or else the mean of the evaluations in the last rounds."""
+        rounds = [self.delivered] if self.best_round else self.metrics[-last_rounds:]
+        scores = [score for m in rounds if (score := m.value(metric)) is not None]
         return fmean(scores) if scores else None
 
     def personal_accuracy(self) -> float | None:
         return self.metrics[-1].personal_accuracy
 
-    def rounds_to(self, target: float) -> int | None:
-        """Until an evaluation first reached `target`."""
-        return next((m.round for m in self.metrics if (m.accuracy or 0) >= target), None)
+    def personal_r2(self) -> float | None:
+        return self.metrics[-1].personal_r2
 
-    def seconds_to(self, target: float) -> float | None:
-        rounds = self.rounds_to(target)
+    def rounds_to(self, metric: Metric, target: float) -> int | None:
+        """Until an evaluation first reached `target`."""
+        reaches = operator.le if metric in LOWER_IS_BETTER else operator.ge
+        scores = ((m.round, m.value(metric)) for m in self.metrics)
+        return next(
+            (n for n, score in scores if score is not None and reaches(score, target)), None
+        )
+
+    def seconds_to(self, metric: Metric, target: float) -> float | None:
+        rounds = self.rounds_to(metric, target)
         return sum(m.seconds for m in self.metrics[:rounds]) if rounds else None
 
 
@@ -66,7 +84,9 @@ def read_outcome(out: Path, cell: Cell) -> Outcome:
         metrics = list(folder.metrics)
         if (folder.path / "experiment.toml").exists():
             info = folder.info()
-            if info.state == "finished" and len(metrics) == cell.experiment.rounds:
+            # With the same `rounds` it has stopped early. With more, it is yet to be extended.
+            rounds = len(metrics), folder.experiment().rounds
+            if info.state == "finished" and cell.experiment.rounds in rounds:
                 return Outcome("finished", metrics)
             # A folder with no results may be reused, so its divergence may be another's.
             if info.state == "diverged" and (metrics or _holds(folder, cell)):

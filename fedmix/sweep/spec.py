@@ -16,6 +16,7 @@ from fedmix_common.experiment import Experiment, load_experiment, preset_names
 from fedmix_common.experiment.loading import anchor_paths, flatten, read_toml
 from fedmix_common.experiment.schema import conditions_on
 from fedmix_common.experiment.section import Section
+from fedmix_common.figures import IN_LABEL_UNITS, Metric
 
 MAX_CELLS = 10_000
 _PLAIN_NAME = r"\w[\w.,=+-]{0,99}"  # safe as a folder's name
@@ -30,7 +31,8 @@ class SweepFile(Section):
     set: Keys = Field({})
     grid: Keys = Field({})
     settings: list[Keys] = Field([{}], min_length=1)
-    target: float | None = Field(None, gt=0, le=1)
+    metric: Metric | None = None
+    target: float | None = Field(None, gt=0)
     last_rounds: int = Field(1, ge=1)
 
     @field_validator("methods", mode="before")
@@ -61,6 +63,7 @@ class Sweep:
     rows: list[Row]
     target: float | None
     last_rounds: int
+    metric: Metric | None = None  # by default the runs' headline
 
     @property
     def cells(self) -> list[Cell]:
@@ -105,7 +108,7 @@ def load_sweep(path: Path, overrides: Mapping[str, Any] | None = None) -> Sweep:
         except InputError as error:
             raise InputError(f"{path}, cell {name}: {error}") from None
         rows[name] = Row(label, varied, cells)
-    return Sweep(list(rows.values()), file.target, file.last_rounds)
+    return Sweep(list(rows.values()), file.target, file.last_rounds, file.metric)
 
 
 def _validated(path: Path, content: Keys) -> SweepFile:
@@ -122,6 +125,8 @@ def _validated(path: Path, content: Keys) -> SweepFile:
             for problem in error.errors()
         ]
         raise InputError(f"{path} is not a valid sweep:\n" + "\n".join(lines)) from None
+    if (file.target or 0) > 1 and file.metric not in IN_LABEL_UNITS:
+        raise InputError(f"In {path}, target must be less than or equal to 1, as in 0.9 for 90%.")
     if len(set(file.seeds)) < len(file.seeds):
         raise InputError(f"{path} lists a seed twice.")
     labels = [_label(title) for title in file.methods]

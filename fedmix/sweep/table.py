@@ -4,16 +4,22 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedmix.inference import as_cell
-from fedmix.report.seeds import Seeds
+from fedmix.report.seeds import Seeds, commonest
 from fedmix.sweep.outcome import Outcome, read_outcome
 from fedmix.sweep.spec import Row, Sweep
-from fedmix.wording import mean_and_spread, mean_of, spread_of
+from fedmix.wording import mean_and_spread, mean_of, scale_of, spread_of, title_of
 from fedmix_common.errors import WorkerError
+from fedmix_common.figures import SHARES, Metric, label_of
+
+_PERSONAL: dict[Metric, Callable[[Outcome], float | None]] = {
+    "accuracy": Outcome.personal_accuracy,
+    "r2": Outcome.personal_r2,
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,14 @@ class Table:
         self.summaries = [
             Summary([read_outcome(out, cell) for cell in row.cells], row) for row in sweep.rows
         ]
-        self._has_personal = any(each.values(Outcome.personal_accuracy) for each in self.summaries)
+        finished = [run for summary in self.summaries for run in summary.finished]
+        self._metric = sweep.metric or commonest(run.delivered.headline for run in finished)
+        self._has_best = any(run.best_round for run in finished)
+        self._personal = {
+            metric: measure
+            for metric, measure in _PERSONAL.items()
+            if any(measure(run) is not None for run in finished)
+        }
 
     def text(self) -> str:
         return "".join("  ".join(line).rstrip() + "\n" for line in _aligned(self._lines()))
@@ -50,21 +63,24 @@ class Table:
     def csv(self) -> str:
         file = io.StringIO()
         writer = csv.writer(file, lineterminator="\n")
-        figures = ["accuracy", "accuracy_sd", "seeds", "finished"]
+        figures = [self._metric, f"{self._metric}_sd", "seeds", "finished"]
         if self._sweep.target:
             figures += ["reached_target", "rounds_to_target", "seconds_to_target"]
-        if self._has_personal:
-            figures += ["personal_accuracy", "personal_accuracy_sd"]
+        for metric in self._personal:
+            figures += [f"personal_{metric}", f"personal_{metric}_sd"]
+        if self._has_best:
+            figures.append("best_round")
         writer.writerow(["method", *self._keys, *figures, "notes"])
         for summary in self.summaries:
-            scores = summary.values(self._accuracy)
+            scores = summary.values(self._score)
             values = [mean_of(scores), spread_of(scores), len(summary.runs), len(summary.finished)]
             if self._sweep.target:
-                rounds, seconds = _costs(summary, self._sweep.target)
+                rounds, seconds = _costs(summary, self._metric, self._sweep.target)
                 values += [len(rounds), mean_of(rounds), mean_of(seconds)]
-            if self._has_personal:
-                personal = summary.values(Outcome.personal_accuracy)
+            for personal in map(summary.values, self._personal.values()):
                 values += [mean_of(personal), spread_of(personal)]
+            if self._has_best:
+                values.append(mean_of(summary.values(lambda run: run.best_round)))
             numbers = ["" if value is None else round(value, 6) for value in values]
             labels = map(as_cell, self._labels(summary.row))
             writer.writerow([*labels, *numbers, summary.notes])
@@ -84,8 +100,8 @@ class Table:
                 f"The first was {failures[0]}"
             )
 
-    def _accuracy(self, run: Outcome) -> float | None:
-        return run.accuracy(self._sweep.last_rounds)
+    def _score(self, run: Outcome) -> float | None:
+        return run.score(self._metric, self._sweep.last_rounds)
 
     def _labels(self, row: Row) -> list[str]:
         values = (row.setting.get(key, "") for key in self._keys)
@@ -93,18 +109,22 @@ class Table:
 
     def _lines(self) -> list[list[str]]:
         last, target = self._sweep.last_rounds, self._sweep.target
-        accuracy = "Accuracy (%)" if last == 1 else f"Accuracy (%), last {last} rounds"
-        personal = ["Personal accuracy (%)"] if self._has_personal else []
-        lines = [["Method", *self._keys, accuracy, *personal, "Seeds"]]
+        metric = self._metric
+        title = title_of(metric) + ("" if last == 1 or self._has_best else f", last {last} rounds")
+        personal = [f"Personal {label_of(own)}{' (%)' * (own in SHARES)}" for own in self._personal]
+        best = ["Best round"] if self._has_best else []
+        lines = [["Method", *self._keys, title, *personal, *best, "Seeds"]]
         if target:
-            lines[0] += [f"{unit} to {100 * target:g}%" for unit in ("Rounds", "Seconds")]
+            goal = f"{scale_of(metric) * target:g}{'%' if metric in SHARES else ''}"
+            lines[0] += [f"{unit} to {goal}" for unit in ("Rounds", "Seconds")]
         for summary in self.summaries:
-            line = [*self._labels(summary.row), summary.percent(self._accuracy)]
-            if personal:
-                line.append(summary.percent(Outcome.personal_accuracy))
+            line = [*self._labels(summary.row), summary.figure(metric, self._score)]
+            line += [summary.figure(*each) for each in self._personal.items()]
+            if best:
+                line.append(mean_and_spread(summary.values(lambda run: run.best_round), 0))
             line.append(summary.count)
             if target:
-                rounds, seconds = _costs(summary, target)
+                rounds, seconds = _costs(summary, metric, target)
                 finished = len(summary.finished)
                 line += [_cost(rounds, finished, 0), _cost(seconds, finished, 1)]
             lines.append(line)
@@ -113,10 +133,10 @@ class Table:
         return lines
 
 
-def _costs(summary: Summary, target: float) -> tuple[list[float], list[float]]:
+def _costs(summary: Summary, metric: Metric, target: float) -> tuple[list[float], list[float]]:
     """The rounds and seconds of the runs that reached the target."""
-    rounds = summary.values(lambda run: run.rounds_to(target))
-    return rounds, summary.values(lambda run: run.seconds_to(target))
+    rounds = summary.values(lambda run: run.rounds_to(metric, target))
+    return rounds, summary.values(lambda run: run.seconds_to(metric, target))
 
 
 def _cost(values: Sequence[float], finished: int, digits: int) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
@@ -9,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedmix_common.figures import auc_error
 from fedmix_common.tasks import ranking
 from fedmix_common.tasks.base import Score, Sums
-from fedmix_common.tasks.ranking import Ranking
+from fedmix_common.tasks.ranking import Floats, Ranking
 
 if TYPE_CHECKING:
     from fedmix_common.tasks.classification import Classification
@@ -22,41 +24,48 @@ if TYPE_CHECKING:
 MOST_RANKED_CLASSES = 20  # past it, the sums for AUC and the confusion matrix would be large
 
 _RARE = 0.1
-_BINS_OF_TWO, _BINS_OF_MORE = 1536, 256
-_CALIBRATION_BINS = 10
+_BINS_OF_TWO, _BINS_OF_MORE = 1024, 256
+_BANDS = 10  # of probability, for calibration
 _NEGATIVE_WORDS = {"0", "false", "no", "non", "not", "none", "neg", "negative", "absent"}
 _NEGATIVE_WORDS |= {"healthy", "normal", "benign", "control", "good", "ok"}
 
 
 def class_sums(outputs: Tensor, y: Tensor, predicted: Tensor) -> Sums:
-    classes, is_right = outputs.shape[1], predicted == y
-    by_class = [own.bincount(minlength=classes) for own in (y, y[is_right])]
-    sums = {"classes": torch.stack(by_class)}
-    if classes == 2:
-        sums["calibration"] = _calibration(outputs.double().softmax(1)[:, 1], y == 1)
-    else:
-        sums["calibration"] = _calibration(outputs.softmax(1).amax(1).double(), is_right)
-    if 2 <= classes <= MOST_RANKED_CLASSES:
-        sums["confusion"] = (y * classes + predicted).bincount(minlength=classes**2)
-        first, bins = (1, _BINS_OF_TWO) if classes == 2 else (0, _BINS_OF_MORE)
-        is_own = y.numpy()[:, None] == np.arange(first, classes)
-        log_odds = _log_odds(outputs.detach().double())[:, first:].numpy()
-        sums["ranks"] = torch.from_numpy(ranking.histograms(log_odds, is_own, bins))
-    return {name: own.detach().double() for name, own in sums.items()}
+    """In NumPy: PyTorch would wait for its threads, which the next round's training holds up."""
+    classes, labels, guesses = outputs.shape[1], y.numpy(), predicted.numpy()
+    logits, is_right = outputs.detach().numpy(), guesses == labels
+    by_class = [np.bincount(own, minlength=classes) for own in (labels, labels[is_right])]
+    sums: dict[str, NDArray[Any]] = {"classes": np.stack(by_class)}
+    with np.errstate(all="ignore"):  # a model that has diverged is noticed by its loss
+        if classes == 2:
+            risk = 1 / (1 + np.exp(logits[:, 0].astype(np.float64) - logits[:, 1]))
+            sums["calibration"] = _calibration(risk, labels == 1)
+        else:
+            confidence = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
+            sums["calibration"] = _calibration(confidence, is_right)
+        if 2 <= classes <= MOST_RANKED_CLASSES:
+            sums["confusion"] = np.bincount(labels * classes + guesses, minlength=classes**2)
+            first, bins = (1, _BINS_OF_TWO) if classes == 2 else (0, _BINS_OF_MORE)
+            is_own = labels[:, None] == np.arange(first, classes)
+            sums["ranks"] = ranking.histograms(_log_odds(logits)[:, first:], is_own, bins)
+    return {name: torch.from_numpy(np.asarray(own, np.float64)) for name, own in sums.items()}
 
 
-def _calibration(probability: Tensor, came_true: Tensor) -> Tensor:
+def _calibration(probability: Floats, came_true: NDArray[np.bool_]) -> NDArray[Any]:
     """For each band of probability: its records, their probabilities, and how many came true."""
-    band = (probability.nan_to_num() * _CALIBRATION_BINS).long().clamp_max(_CALIBRATION_BINS - 1)
-    each = torch.stack([torch.ones_like(probability), probability, came_true.double()])
-    return each.new_zeros(3, _CALIBRATION_BINS).index_add(1, band, each)
+    band = (np.nan_to_num(probability) * _BANDS).astype(np.int64).clip(max=_BANDS - 1)
+    return np.stack([np.bincount(band, own, _BANDS) for own in (None, probability, came_true)])
 
 
-def _log_odds(outputs: Tensor) -> Tensor:
-    """Of each class against the rest. The likeliest's probability may have rounded to 1."""
-    logs, (highest, top) = outputs.log_softmax(1), outputs.max(1, keepdim=True)
-    rest = outputs.scatter(1, top, -math.inf).logsumexp(1, keepdim=True)
-    return (logs - (-logs.exp()).log1p()).scatter(1, top, highest - rest)
+def _log_odds(logits: Floats) -> Floats:
+    """Of each class against the rest. The likeliest's own probability may round to 1."""
+    shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
+    is_top = np.arange(logits.shape[1]) == logits.argmax(1)[:, None]
+    rest = np.where(is_top, -np.inf, shifted)
+    second = rest.max(1, keepdims=True)
+    log_rest = second + np.log(np.exp(rest - second).sum(1, keepdims=True))
+    others = np.log1p(np.exp(log_rest) - np.exp(rest))
+    return np.where(is_top, -log_rest, shifted - others)
 
 
 class ClassScore(Score):
@@ -185,10 +194,8 @@ class ClassScore(Score):
         checks += [bands[0].sum() == self.records]
         if "ranks" in sums:
             confusion, ranks = sums["confusion"].reshape(len(records), -1), sums["ranks"]
-            own = records[-len(ranks) :]
             checks += [(confusion.sum(1) == records).all(), (confusion.diagonal() == correct).all()]
-            checks += [([self.records - own, own] == ranks[:, 0].sum(2).T).all()]
-            checks += [ranking.is_possible(ranks)]
+            checks += [ranking.is_possible(ranks, self.records, records[-len(ranks) :])]
         return all(checks)
 
     def best_threshold(self) -> float | None:
@@ -224,15 +231,12 @@ class ClassScore(Score):
 
     @cached_property
     def _positive(self) -> int | None:
-        """Of two classes: the rare one, or else the second, unless only its name is a negative."""
+        """Of two classes: the one that the task names, or the rare one, or else by their names."""
         if self.task.outputs != 2:
             return None
         if self.task.positive:
             return self.task.names.index(self.task.positive)
-        if self._is_rare:
-            return self._rarer
-        first, second = map(_is_negative, self.task.names)
-        return int(first or not second)
+        return self._rarer if self._is_rare else positive_by_name(self.task.names)
 
     @cached_property
     def _rankings(self) -> list[Ranking]:
@@ -261,5 +265,7 @@ class ClassScore(Score):
         return self.correct_by_class[index] / records if records else None
 
 
-def _is_negative(name: str) -> bool:
-    return re.split(r"[\s_-]", name.lower())[0] in _NEGATIVE_WORDS
+def positive_by_name(names: Sequence[str]) -> int:
+    """Of two classes, the second, unless only its name begins with a word such as "no"."""
+    first, second = (re.split(r"[\s_-]", name.lower())[0] in _NEGATIVE_WORDS for name in names)
+    return int(first or not second)

@@ -48,7 +48,7 @@ class Classification(Task):
     def predict(self, outputs: Tensor) -> Tensor:
         if self.threshold is None:
             return outputs.argmax(1)
-        index = self.names.index(self.positive or self.names[1])
+        index = self.names.index(self.positive) if self.positive else 1
         is_positive = outputs.double().softmax(1)[:, index] >= self.threshold
         return torch.where(is_positive, index, 1 - index)
 

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
+from fedmix_common.figures import Figures, Metric
 from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 
 # In the order in which workers are listed when there are too many to show.
@@ -23,14 +24,12 @@ class WorkerStatus(BaseModel):
     clients: int  # in its present task
 
 
-class ScoreBasis(BaseModel):
-    """What an accuracy rests on. The fields mean what they do in `RoundMetrics`."""
+class ScoreBasis(Figures):
+    """A score, and what it rests on. The fields mean what they do in `RoundMetrics`."""
 
     model_config = ConfigDict(frozen=True, from_attributes=True)
 
-    test_records: int | None
     tested_at: Literal["coordinator", "sites"] | None
-    guessing: float | None
     sites: dict[str, SiteScore]
     unscored: list[str]
     below_chance: list[str]
@@ -62,8 +61,9 @@ class RunStatus(BaseModel):
     error: str | None = None
     round: int = 0  # the last that is recorded
     rounds: int
-    accuracy: float | None = None  # of the latest evaluation
-    score: ScoreBasis | None = None  # of that evaluation
+    best_round: int | None = None  # so far, if that is delivered. The run may then stop early
+    accuracy: float | None = None  # of the best round, or else of the latest evaluation
+    score: ScoreBasis | None = None  # likewise
     attendance: Attendance = Attendance()
     loss: float | None = None
     seconds: float = 0.0
@@ -76,18 +76,25 @@ class RunStatus(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def seconds_left(self) -> float | None:
+        """If the run takes all its rounds."""
         if self.state != "running" or self.seconds_per_round is None:
             return None
         return self.seconds_per_round * (self.rounds - self.round)
 
+    @property
+    def headline(self) -> Metric:
+        return self.score.headline if self.score else "accuracy"
+
     def after(self, rounds: Iterable[RoundMetrics]) -> Self:
-        number, accuracy, loss, seconds = self.round, self.accuracy, self.loss, self.seconds
+        number, best, loss, seconds = self.round, self.best_round, self.loss, self.seconds
         pace, sizes = self.seconds_per_round or 0.0, Counter(self.tensor_bytes)
         score, attendance = self.score, self.attendance
         for metrics in rounds:
             number, loss = metrics.round, metrics.loss
-            if metrics.accuracy is not None:
-                accuracy, score = metrics.accuracy, ScoreBasis.model_validate(metrics)
+            if metrics.is_scored or metrics.best_round:
+                best = metrics.best_round
+            if best in (None, number) and (metrics.is_scored or best):
+                score = ScoreBasis.model_validate(metrics) if metrics.is_scored else None
             attendance = attendance.after(metrics)
             seconds += metrics.wall_seconds
             sizes.update(metrics.tensor_bytes)
@@ -96,7 +103,8 @@ class RunStatus(BaseModel):
         return self.model_copy(
             update={
                 "round": number,
-                "accuracy": accuracy,
+                "best_round": best,
+                "accuracy": score.accuracy if score else None,
                 "score": score,
                 "attendance": attendance,
                 "loss": loss,

@@ -47,7 +47,7 @@ class CollapseWatch:
         if self._fallen >= _PATIENCE:
             metric, best = self._metric, self._best_gain + self._guessing
             raise DivergedError(
-                f"Training collapsed: {label_of(metric)} had reached {shown(metric, best)}, but has "
-                f"been near guessing ({shown(metric, self._guessing)}) for {_PATIENCE} "
+                f"Training collapsed: {label_of(metric)} had reached {shown(metric, best)}, "
+                f"but has been near guessing ({shown(metric, self._guessing)}) for {_PATIENCE} "
                 "evaluations. " + likely_cause(self._experiment)
             )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from fedmix_common.errors import StorageError
 from fedmix_common.figures import Figures
@@ -39,17 +39,21 @@ class RoundMetrics(Figures):
     clients: int
     participants: list[str]
     workers: list[str]
-    sites: dict[str, SiteScore] = {}  # on each site's own held-out records
+    sites: dict[str, SiteScore] = Field({})  # on each site's own held-out records
     sites_accuracy: float | None = None
-    personal: dict[str, SiteScore] = {}  # of each client, after the last round and fine-tuning
+    personal: dict[str, SiteScore] = Field(
+        {}
+    )  # of each client, after the last round and fine-tuning
     personal_accuracy: float | None = None
     personal_r2: float | None = None
-    absent: list[str] = []  # sites that the round closed without
+    absent: list[str] = Field([])  # sites that the round closed without
     unjoined: int = 0  # how many more are expected, and have not come yet
-    unscored: list[str] = []  # sites that have no part in `sites`
-    below_chance: list[str] = []  # sites at which a random answer would do better
-    phase_seconds: dict[str, float] = {}  # means, train, aggregate, evaluate, fine-tune and record
-    tensor_bytes: dict[str, int] = {}  # by the name of the payload
+    unscored: list[str] = Field([])  # sites that have no part in `sites`
+    below_chance: list[str] = Field([])  # sites at which a random answer would do better
+    phase_seconds: dict[str, float] = Field(
+        {}
+    )  # means, train, aggregate, evaluate, fine-tune and record
+    tensor_bytes: dict[str, int] = Field({})  # by the name of the payload
 
     @property
     def wall_seconds(self) -> float:
@@ -57,7 +61,7 @@ class RoundMetrics(Figures):
         return self.seconds + self.phase_seconds.get("record", 0.0)
 
     def set_score(self, score: "Score", tested_at: Literal["coordinator", "sites"]) -> None:
-        for name, value in figures_of(score).items():
+        for name, value in stored_figures(score).items():
             setattr(self, name, value)
         self.test_loss, self.tested_at = score.loss, tested_at
 
@@ -72,7 +76,7 @@ class RoundMetrics(Figures):
         self.personal_accuracy, self.personal_r2 = figures.get("accuracy"), figures.get("r2")
 
 
-def figures_of(score: "Score") -> dict[str, Any]:
+def stored_figures(score: "Score") -> dict[str, Any]:
     """The fields of `Figures`."""
     figures = score.figures() | {"headline": score.headline, "test_records": score.records}
     if (missing := figures.get("missing_classes")) is not None:
