@@ -119,19 +119,18 @@ def predict(
     return [Prediction(str(name), *answer) for name, answer in zip(names, answers, strict=True)]
 
 
-def write_predictions(predictions: list[Prediction], file: TextIO) -> None:
-    """With a column for each class whose probability they hold."""
+def write_predictions(predictions: list[Prediction], file: TextIO, probabilities: bool = False) -> None:
     writer = csv.writer(file, lineterminator="\n")
     if predictions and predictions[0].confidence is None:
         writer.writerow(_COLUMNS[:2])
         writer.writerows((as_cell(row.input), f"{row.prediction:.10g}") for row in predictions)
         return
-    classes = list(predictions[0].probabilities) if predictions else []
+    classes = list(predictions[0].probabilities) if predictions and probabilities else []
     prefix = "p_" if set(classes) & set(_COLUMNS) else ""
     writer.writerow([*_COLUMNS, *(as_cell(prefix + name) for name in classes)])
     for row in predictions:
         cells = as_cell(row.input), as_cell(str(row.prediction)), f"{row.confidence:.4f}"
-        writer.writerow([*cells, *(f"{own:.8g}" for own in row.probabilities.values())])
+        writer.writerow([*cells, *(f"{row.probabilities[name]:.8g}" for name in classes)])
 
 
 def as_cell(text: str) -> str:
@@ -149,8 +148,9 @@ def _task(folder: RunFolder, threshold: float | None) -> Task:
     if threshold is not None and not 0 < threshold < 1:
         raise InputError(f"A threshold is a probability between 0 and 1, not {threshold}.")
     run = folder.delivered_metrics() if folder.metrics.count() else Figures()
-    positive = run.positive or task.classes[positive_by_name(task.classes)]
+    positive = run.positive
     if chosen := threshold or run.threshold:
+        positive = positive or task.classes[positive_by_name(task.classes)]
         why = (
             ""
             if threshold

@@ -141,7 +141,7 @@ def caveats_of(status: RunStatus) -> list[str]:
 
 
 def _like_guessing(score: Figures) -> list[str]:
-    if score.beats_guessing(score.headline) is not False:
+    if score.beats_guessing(score.headline) is not False or score.guessing == 1:
         return []
     if score.auc is not None and score.beats_guessing("auc"):
         return [

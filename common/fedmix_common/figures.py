@@ -47,6 +47,8 @@ class Figures(BaseModel):
     rmse: float | None = None
     mae: float | None = None
     guessing_rmse: float | None = None
+    confusion: list[list[int]] | None = None  # these two only where there are few classes
+    reliability: list[tuple[int, float, float]] | None = None
     classes: int | None = None
     missing: int = 0  # how many classes have no record in the score
     missing_classes: list[str] = []  # the first few of them

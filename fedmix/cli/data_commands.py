@@ -96,4 +96,4 @@ def predict(
         threshold=threshold,
         probabilities=probabilities,
     )
-    inference.write_predictions(rows, sys.stdout)
+    inference.write_predictions(rows, sys.stdout, probabilities)

@@ -57,7 +57,7 @@ class Group(Seeds[Run]):
     def figures(self, metric: Metric) -> list[str]:
         moved = self.values(lambda run: sum(run.status.tensor_bytes.values()) / 1e6 or None)
         return [
-            self.figure(metric, lambda run: run.status.score and run.status.score.value(metric)),
+            self.figure(metric, lambda run: run.status.value(metric)),
             mean_and_spread(self.values(lambda run: run.status.seconds), 1),
             mean_and_spread(moved, 1),
         ]

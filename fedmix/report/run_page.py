@@ -26,7 +26,7 @@ def run_page(folder: RunFolder) -> str:
         name=folder.path.resolve().name,
         status=status,
         classes=classes,
-        tables=tables,
+        tables=tables or status.score,
         curves=draw_curves([[history_of(rounds, metric)]], metric) if rounds else None,
         heat_map=heat_map(split, classes) if split and classes else None,
         tiles=mean_tiles(means, schema) if means and schema else [],

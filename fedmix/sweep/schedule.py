@@ -12,6 +12,7 @@ from typing import Protocol
 from fedmix.planning import plan_server
 from fedmix.sweep.outcome import Outcome, read_outcome
 from fedmix.sweep.spec import Cell, Sweep
+from fedmix.wording import headline_of
 from fedmix_common.errors import InputError, StorageError
 from fedmix_common.methods.custom import MethodFile
 
@@ -82,5 +83,5 @@ def run_cells(
 
 def _describe(outcome: Outcome) -> str:
     if outcome.state == "finished":
-        return f"accuracy {outcome.accuracy() or 0:.1%}"
+        return headline_of(outcome.delivered) if outcome.delivered.is_scored else "finished"
     return f"{outcome.state}. {outcome.error or ''}".strip()

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 
 import numpy as np
 import pytest
@@ -9,10 +10,13 @@ from PIL import Image
 from torch import nn
 
 from fedmix import inference
+from fedmix.cli import data_commands
+from fedmix.cli.evaluation import lines_of
 from fedmix.inspection import inspect_benchmark
 from fedmix_common.data.schema import PIXEL_BOUNDS, Column, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import load_experiment
+from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
 TABLE = DataSchema(
@@ -44,9 +48,9 @@ def finished_run(path, schema, source="sites", name="custom"):
     settings = {"data.source": source, "model.name": name, "model.weights": "absent.safetensors"}
     with folder.opened(load_experiment("demo", settings), ""):
         folder.update(state="finished", data_schema=schema)
-    weights = make(schema.input_shape, len(schema.classes)).state_dict()
+    weights = make(schema.input_shape, len(schema.classes) or 1).state_dict()
     weights = {key: torch.zeros_like(value) for key, value in weights.items()}
-    weights["1.weight"][1, 0] = 1
+    weights["1.weight"][-1, 0] = 1
     safetensors.torch.save_file(weights, folder.path / "model.safetensors")
     return folder.path
 
@@ -67,6 +71,53 @@ def test_evaluation_uses_the_runs_label_and_scaling(tmp_path):
     (tmp_path / "test.csv").write_text("result,age,dose\nHIGH,1,110\nhigh,1,90\nhigh,1,120\n")
     score = inference.evaluate(finished_run(tmp_path, TABLE), tmp_path / "test.csv", make)
     assert (score.correct, score.records) == (2, 3)
+
+
+def test_the_runs_threshold_decides_and_leaves_probabilities_alone(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(inference.log, "handlers", [caplog.handler])
+    caplog.set_level("INFO", "fedmix")
+    run, path = finished_run(tmp_path, TABLE), tmp_path / "new.csv"
+    path.write_text("result,age,dose\nhigh,1,110\nhigh,1,140\n")
+    plain = inference.predict(run, path, make)
+    empty = {"loss": 1, "seconds": 1, "clients": 1, "participants": [], "workers": []}
+    chosen = RoundMetrics(round=1, threshold=0.05, positive="=low()", **empty)
+    RunFolder(run).metrics.append(chosen)
+    rows = inference.predict(run, path, make)
+    assert [row.prediction for row in rows] == ["=low()", "high"]
+    assert [row.probabilities for row in rows] == [row.probabilities for row in plain]
+    assert "Predicting '=low()' from a probability of 0.05" in caplog.text
+    assert inference.evaluate(run, path, make).correct == 1
+    assert inference.evaluate(run, path, make, threshold=0.5).correct == 2
+    assert inference.predict(run, path, make, threshold=0.5) == plain
+    inference.write_predictions(rows, text := io.StringIO(), probabilities=True)
+    assert text.getvalue().splitlines()[:2] == [
+        "input,prediction,confidence,'=low(),high",
+        "1,'=low(),0.2689,0.26894142,0.73105858",
+    ]
+    assert "no record of the class '=low()'" in lines_of(inference.evaluate(run, path, make))[-1]
+
+
+@pytest.mark.parametrize("threshold", [0, 1, 50, float("nan")])
+def test_a_threshold_is_a_probability(tmp_path, threshold):
+    with pytest.raises(InputError, match="between 0 and 1"):
+        inference.predict(finished_run(tmp_path, TABLE), "new.csv", make, threshold=threshold)
+
+
+def test_regression_answers_in_the_labels_units(tmp_path, capsys, monkeypatch):
+    run = finished_run(tmp_path, TABLE.model_copy(update={"classes": (), "target": (500, 20)}))
+    (path := tmp_path / "new.csv").write_text("result,age,dose\n523,1,110\n477,1,90\n")
+    inference.write_predictions(inference.predict(run, path, make), text := io.StringIO())
+    assert text.getvalue() == "input,prediction\n1,520\n2,480\n"
+    model = inference.load_model(run, make)
+    assert model(model.read_inputs(path)).tolist() == [[520], [480]]
+    monkeypatch.setattr(data_commands, "show_log", lambda: None)
+    data_commands.evaluate(run, path, f"{__file__}:make", as_json=True)
+    figures = json.loads(capsys.readouterr().out)
+    assert [figures[name] for name in ("rmse", "mae", "r2")] == pytest.approx([3, 3, 1 - 9 / 529], 1e-5)
+    with pytest.raises(InputError, match="not probabilities"):
+        inference.predict(run, path, make, probabilities=True)
+    with pytest.raises(InputError, match="two classes"):
+        inference.predict(run, path, make, threshold=0.2)
 
 
 def test_a_loaded_model_scales_raw_inputs_itself(tmp_path):

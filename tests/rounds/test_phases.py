@@ -9,6 +9,7 @@ from fedmix_server.rounds.cohort import choose_cohort
 from fedmix_server.rounds.collapse import CollapseWatch
 from fedmix_server.rounds.sites_phase import SitesPhase
 from fedmix_server.rounds.start import EnoughSites, SettledWorkers
+from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.workers.registry import WorkerRegistry
 from fedmix_server.workers.worker import Worker
 
@@ -268,12 +269,30 @@ def test_a_cohort_depends_only_on_seed_round_and_roster():
     assert cohort not in (choose_cohort(0, 2, "abcdefgh", 3), choose_cohort(1, 1, "abcdefgh", 3))
 
 
-def test_collapse_is_a_lasting_fall_after_learning():
-    watch = CollapseWatch(load_experiment("demo", {"method.expand": "loss"}), guessing=0.1)
-    for number, accuracy in enumerate([0.1] * 30 + [0.6, 0.1, 0.5] + [0.11] * 9, 1):
-        watch.observe(number, accuracy)
+def scored(number, **figures):
+    return RoundMetrics(
+        round=number, loss=1, seconds=1, clients=1, participants=[], workers=[], **figures
+    )
+
+
+@pytest.mark.parametrize(
+    ("metric", "guessing", "basis"),
+    [("accuracy", 0.1, {"guessing": 0.1}), ("auc", 0.5, {"true_rate": 0.03}), ("r2", 0.0, {})],
+)
+def test_collapse_is_a_lasting_fall_after_learning(metric, guessing, basis):
+    watch = CollapseWatch(load_experiment("demo", {"method.expand": "loss"}))
+    for number, gain in enumerate([0] * 30 + [0.4, 0, 0.3] + [0.01] * 10, 1):
         watch.check()
-    watch.observe(43, 0.1)
+        figures = {"headline": metric, "test_records": 5000, metric: guessing + gain}
+        watch.observe(scored(number, **figures, **basis))
     with pytest.raises(DivergedError, match="no lower bound"):
         watch.check()
     assert watch.last_good_round == 33
+
+
+def test_the_lucky_auc_of_a_few_positives_is_not_learning():
+    watch = CollapseWatch(load_experiment("demo"))
+    for number, auc in enumerate([0.8] + [0.5] * 20, 1):
+        watch.observe(scored(number, headline="auc", auc=auc, test_records=200, true_rate=0.02))
+        watch.check()
+    assert watch.last_good_round == 21

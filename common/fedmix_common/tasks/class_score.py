@@ -65,7 +65,8 @@ def _log_odds(logits: Floats) -> Floats:
     second = rest.max(1, keepdims=True)
     log_rest = second + np.log(np.exp(rest - second).sum(1, keepdims=True))
     others = np.log1p(np.exp(log_rest) - np.exp(rest))
-    return np.where(is_top, -log_rest, shifted - others)
+    log_odds: Floats = np.where(is_top, -log_rest, shifted - others)
+    return log_odds
 
 
 class ClassScore(Score):
@@ -195,7 +196,7 @@ class ClassScore(Score):
         if "ranks" in sums:
             confusion, ranks = sums["confusion"].reshape(len(records), -1), sums["ranks"]
             checks += [(confusion.sum(1) == records).all(), (confusion.diagonal() == correct).all()]
-            checks += [ranking.is_possible(ranks, self.records, records[-len(ranks) :])]
+            return all(checks) and ranking.is_possible(ranks, self.records, records[-len(ranks) :])
         return all(checks)
 
     def best_threshold(self) -> float | None:

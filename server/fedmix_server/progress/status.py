@@ -85,6 +85,9 @@ class RunStatus(BaseModel):
     def headline(self) -> Metric:
         return self.score.headline if self.score else "accuracy"
 
+    def value(self, metric: Metric) -> float | None:
+        return self.score.value(metric) if self.score else None
+
     def after(self, rounds: Iterable[RoundMetrics]) -> Self:
         number, best, loss, seconds = self.round, self.best_round, self.loss, self.seconds
         pace, sizes = self.seconds_per_round or 0.0, Counter(self.tensor_bytes)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from fedmix_common.errors import StorageError
-from fedmix_common.figures import Figures
+from fedmix_common.figures import METRICS, Figures
 
 if TYPE_CHECKING:  # it imports torch, which `fedmix status` does without
     from fedmix_common.tasks import Score
 
 METRICS_FILE = "metrics.jsonl"
 _MOST_NAMED = 10
+_MOST_TABULATED = 5  # classes. The tables of more would make a line long
 
 
 class SiteScore(BaseModel):
@@ -61,7 +62,7 @@ class RoundMetrics(Figures):
         return self.seconds + self.phase_seconds.get("record", 0.0)
 
     def set_score(self, score: "Score", tested_at: Literal["coordinator", "sites"]) -> None:
-        for name, value in stored_figures(score).items():
+        for name, value in (dict.fromkeys(METRICS) | stored_figures(score)).items():
             setattr(self, name, value)
         self.test_loss, self.tested_at = score.loss, tested_at
 
@@ -78,7 +79,11 @@ class RoundMetrics(Figures):
 
 def stored_figures(score: "Score") -> dict[str, Any]:
     """The fields of `Figures`."""
-    figures = score.figures() | {"headline": score.headline, "test_records": score.records}
+    figures = score.figures()
+    figures.update(headline=score.headline, test_records=score.records)
+    if score.task.outputs <= _MOST_TABULATED and (tables := score.tables()):
+        bands = [(n, round(a, 5), round(b, 5)) for n, a, b in tables["reliability"]]
+        figures.update(confusion=tables.get("confusion"), reliability=bands)
     if (missing := figures.get("missing_classes")) is not None:
         figures.update(
             classes=score.task.outputs, missing=len(missing), missing_classes=missing[:_MOST_NAMED]
