@@ -119,7 +119,9 @@ def predict(
     return [Prediction(str(name), *answer) for name, answer in zip(names, answers, strict=True)]
 
 
-def write_predictions(predictions: list[Prediction], file: TextIO, probabilities: bool = False) -> None:
+def write_predictions(
+    predictions: list[Prediction], file: TextIO, probabilities: bool = False
+) -> None:
     writer = csv.writer(file, lineterminator="\n")
     if predictions and predictions[0].confidence is None:
         writer.writerow(_COLUMNS[:2])

@@ -126,7 +126,7 @@ def _validated(path: Path, content: Keys) -> SweepFile:
         ]
         raise InputError(f"{path} is not a valid sweep:\n" + "\n".join(lines)) from None
     if (file.target or 0) > 1 and file.metric not in IN_LABEL_UNITS:
-        raise InputError(f"In {path}, target must be less than or equal to 1, as in 0.9 for 90%.")
+        raise InputError(f"{path}, target: It should be less than or equal to 1, as in 0.9.")
     if len(set(file.seeds)) < len(file.seeds):
         raise InputError(f"{path} lists a seed twice.")
     labels = [_label(title) for title in file.methods]

@@ -59,8 +59,13 @@ def test_pooled_figures_match_scikit_learn(shape, classes, records, rate):
             "auc": np.mean([reference.roc_auc_score(*pair) for pair in ranked]),
             "average_precision": np.mean([reference.average_precision_score(*p) for p in ranked]),
         }
-        assert {name: score.figures()[name] for name in expected} == pytest.approx(expected, abs=0.002)
-        assert score.confusion == reference.confusion_matrix(y, predicted, labels=range(classes)).tolist()
+        assert {name: score.figures()[name] for name in expected} == pytest.approx(
+            expected, abs=0.002
+        )
+        assert (
+            score.confusion
+            == reference.confusion_matrix(y, predicted, labels=range(classes)).tolist()
+        )
 
 
 @pytest.mark.parametrize("rare", [0, 1])
@@ -90,7 +95,9 @@ def test_the_threshold_is_the_base_rate_unless_that_would_miss_most():
     score = Classification(2).score(outputs, y)
     assert score.best_threshold() == pytest.approx(score.true_rate, rel=0.06)
     timid = Classification(2).score(outputs - torch.tensor([0, 5]), y)
-    assert timid.at(timid.true_rate).sensitivity < 0.5 < timid.at(timid.best_threshold()).sensitivity
+    assert (
+        timid.at(timid.true_rate).sensitivity < 0.5 < timid.at(timid.best_threshold()).sensitivity
+    )
     assert Classification(2).score(*sample(0, rate=0.3)).best_threshold() is None
 
 
@@ -136,7 +143,8 @@ def test_sums_are_small(classes, most):
 
 @pytest.mark.parametrize("name", ["classes", "calibration", "confusion", "ranks"])
 @pytest.mark.parametrize(
-    "damage", [torch.neg, lambda t: t * 2, lambda t: t * torch.nan, lambda t: t[1:], torch.Tensor.float]
+    "damage",
+    [torch.neg, lambda t: t * 2, lambda t: t * torch.nan, lambda t: t[1:], torch.Tensor.float],
 )
 def test_impossible_sums_are_refused(name, damage):
     task = Classification(2)

@@ -46,6 +46,7 @@ def finished_run(path, schema, source="sites", name="custom"):
     """Its model picks the second class when the first input is above the run's mean."""
     folder = RunFolder(path / "run")
     settings = {"data.source": source, "model.name": name, "model.weights": "absent.safetensors"}
+    settings["data.task"] = "regression" if schema.target else "classification"
     with folder.opened(load_experiment("demo", settings), ""):
         folder.update(state="finished", data_schema=schema)
     weights = make(schema.input_shape, len(schema.classes) or 1).state_dict()
@@ -113,7 +114,9 @@ def test_regression_answers_in_the_labels_units(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(data_commands, "show_log", lambda: None)
     data_commands.evaluate(run, path, f"{__file__}:make", as_json=True)
     figures = json.loads(capsys.readouterr().out)
-    assert [figures[name] for name in ("rmse", "mae", "r2")] == pytest.approx([3, 3, 1 - 9 / 529], 1e-5)
+    assert [figures[name] for name in ("rmse", "mae", "r2")] == pytest.approx(
+        [3, 3, 1 - 9 / 529], 1e-5
+    )
     with pytest.raises(InputError, match="not probabilities"):
         inference.predict(run, path, make, probabilities=True)
     with pytest.raises(InputError, match="two classes"):

@@ -35,7 +35,13 @@ def stopped_early(path, *scores):
     with folder.opened(EXPERIMENT, ""):
         for number, score in enumerate(scores, 1):
             metrics = RoundMetrics(
-                round=number, best_round=1, loss=1, seconds=1, clients=1, participants=[], workers=[]
+                round=number,
+                best_round=1,
+                loss=1,
+                seconds=1,
+                clients=1,
+                participants=[],
+                workers=[],
             )
             metrics.set_client_scores({"north": score})
             metrics.set_score(score.at(score.best_threshold()), "sites")
