@@ -6,7 +6,7 @@ import pytest
 
 import fedmix
 from fedmix.report import report_on, write_report
-from fedmix.report.bars import accuracy_charts
+from fedmix.report.bars import score_charts
 from fedmix_common.errors import InputError
 from fedmix_server.storage.run_folder import RunFolder
 from support.federation import linear, small
@@ -59,7 +59,7 @@ def test_a_sites_run_stores_no_counts_and_shows_each_sites_score(lab):
 
 
 def test_many_accuracies_become_a_distribution_and_the_lowest():
-    tenths, lowest = accuracy_charts({f"c{n}": 1 - n / 1000 for n in range(1000)})
+    tenths, lowest = score_charts({f"c{n}": 1 - n / 1000 for n in range(1000)})
     assert sum(int(bar.text) for bar in tenths.bars) == 1000
     assert [bar.label for bar in lowest.bars[:2]] == ["c999", "c998"]
 
