@@ -50,4 +50,6 @@ def _metadata(folder: RunFolder, schema: DataSchema) -> dict[str, object]:
         facts["category_columns"] = [
             each.name for each in schema.columns if each.categories is not None
         ]
+    if folder.metrics.count() and (delivered := folder.delivered_metrics()).threshold:
+        facts |= {"threshold": delivered.threshold, "positive": delivered.positive}
     return facts

@@ -23,17 +23,14 @@ _MAX_BYTES = 2 * 10**9  # a protobuf message holds 2 GiB
 class Network(nn.Module):
     def __init__(self, model: nn.Module, schema: DataSchema) -> None:
         super().__init__()
-        self.model, self.schema, self._outputs = model, schema, task_of(schema).outputs
+        self.model, self.schema, self._task = model, schema, task_of(schema)
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = self.schema.standardise(x).masked_fill(x.isnan(), 0)  # a gap is the mean
         # A model's `squeeze()` would take the batch's axis from a batch of one.
-        outputs = as_logits(self.model(scaled)).float().reshape(-1, self._outputs)
-        if self.schema.target:
-            mean, std = self.schema.target
-            return outputs[:, 0] * std + mean
-        return outputs.softmax(1)
+        outputs = as_logits(self.model(scaled)).float().reshape(-1, self._task.outputs)
+        return self._task.predict(outputs).float() if self.schema.target else outputs.softmax(1)
 
 
 def to_onnx(network: Network) -> onnx.ModelProto:

@@ -54,4 +54,4 @@ def test_onnxruntime_alone_gives_the_probabilities_of_predict(tmp_path):
     wanted = fedmix.predict(tmp_path / "run", tmp_path / "new.csv")
     assert len({round(row.confidence, 3) for row in wanted}) > 3
     for line, row in zip(lines, wanted, strict=True):
-        assert json.loads(line)[row.prediction] == pytest.approx(row.confidence, abs=1e-5)
+        assert json.loads(line) == pytest.approx(row.probabilities, abs=1e-5)

@@ -13,6 +13,7 @@ from fedmix_common.data.windows import SYMBOLS, WINDOW
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import load_experiment
 from fedmix_common.models import build_model
+from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
 TWO = ("no", "yes")
@@ -44,7 +45,7 @@ MIXED = (
 )
 
 
-def finished_run(path, schema, name="mlp", factory=None, settings=None, **metrics):
+def finished_run(path, schema, name="mlp", factory=None, settings=None):
     folder = RunFolder(path / "run")
     keys = {"data.source": "sites", "model.name": name} | (settings or {})
     experiment = load_experiment("demo", keys)
@@ -106,11 +107,23 @@ def test_regression_gives_values_in_the_labels_units(tmp_path):
     schema = table(*MIXED, classes=(), target=(200_000, 50_000))
     run = finished_run(tmp_path, schema, "table", settings={"data.task": "regression"})
     rows = [["east", 40, "M", 61], ["west", "", "F", 20]]
-    wanted = outputs_for(run, ["ward", "dose", "sex", "age"], rows)[:, 0] * 50_000 + 200_000
+    wanted = outputs_for(run, ["ward", "dose", "sex", "age"], rows)[:, 0]
     feed = {"inputs": np.float32([[40, 61], [np.nan, 20]]), "categories": np.array(rows)[:, ::2]}
     session = exported(run)
     np.testing.assert_allclose(session.run(["values"], feed)[0], wanted, rtol=1e-5)
     assert "classes" not in metadata(session)
+
+
+def test_the_threshold_is_the_delivered_rounds(tmp_path):
+    folder = RunFolder(finished_run(tmp_path, VECTORS))
+    usual = {"loss": 1, "seconds": 1, "clients": 1, "participants": [], "workers": []}
+    for number, threshold in enumerate([0.03, 0.08], 1):
+        folder.metrics.append(
+            RoundMetrics(round=number, threshold=threshold, positive="yes", **usual)
+        )
+    folder.update(delivered_round=1)
+    wanted = {"classes": ["no", "yes"], "threshold": 0.03, "positive": "yes"}
+    assert metadata(exported(folder.path)) == wanted
 
 
 @pytest.mark.parametrize("spellings", [None, "same", "different"])
