@@ -78,7 +78,7 @@ def test_a_rare_class_is_positive_and_its_threshold_catches_most_of_it(seed, rar
     threshold = whole.best_threshold()
     score, called = whole.at(threshold), risk >= threshold
     assert (score.positive, score.headline) == ("ab"[rare], "auc")
-    assert threshold <= is_own.mean() and score.sensitivity > 0.5
+    assert threshold <= risk.mean() and score.sensitivity > 0.5
     assert score.sensitivity == reference.recall_score(is_own, called)
     assert score.specificity == reference.recall_score(~is_own, ~called)
     assert score.precision == reference.precision_score(is_own, called)
@@ -90,14 +90,14 @@ def test_a_rare_class_is_positive_and_its_threshold_catches_most_of_it(seed, rar
     assert score.calibration_error == pytest.approx(np.abs(gaps).sum() / len(y))
 
 
-def test_the_threshold_is_the_base_rate_unless_that_would_miss_most():
-    outputs, y = sample(0)
+def test_the_threshold_is_the_mean_risk_unless_that_would_miss_most():
+    outputs, y = sample(0, shape="narrow")
     score = Classification(2).score(outputs, y)
-    assert score.best_threshold() == pytest.approx(score.true_rate, rel=0.06)
-    timid = Classification(2).score(outputs - torch.tensor([0, 5]), y)
-    assert (
-        timid.at(timid.true_rate).sensitivity < 0.5 < timid.at(timid.best_threshold()).sensitivity
-    )
+    assert score.best_threshold() == pytest.approx(score.mean_risk, rel=0.06)
+    outputs[:50, 1] += 10
+    skewed = Classification(2).score(outputs, y)
+    assert skewed.at(skewed.mean_risk).sensitivity < 0.5
+    assert skewed.at(skewed.best_threshold()).sensitivity > 0.5
     assert Classification(2).score(*sample(0, rate=0.3)).best_threshold() is None
 
 

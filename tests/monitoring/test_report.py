@@ -27,7 +27,7 @@ def test_a_benchmarks_report_has_every_part_and_its_names_stay_text(lab):
     for client, counts in folder.details.split().clients.items():
         mix = fmean([accuracies[index] for index in counts], counts.values())
         assert f"{client} {mix:.1%}" in text
-    assert "5 clients, with 20 to 20 records" in text and "Updates, from workers" in text
+    assert "5 clients, with 17 to 17 records" in text and "Updates, from workers" in text
     assert page.count("data:image/png") == 1 + 5 and AWKWARD[0] not in page
 
 

@@ -200,13 +200,13 @@ class ClassScore(Score):
         return all(checks)
 
     def best_threshold(self) -> float | None:
-        """The class's own rate, which gives a calibrated model its best balanced accuracy.
+        """The mean risk: a calibrated model's base rate, which gives its best balanced accuracy.
 
-        The best point of these records' own curve would be noise, with so few of the class.
+        With so few of the class, their count or the best point of their curve would be noisy.
         """
-        if not (self._is_rare and self._rankings and self.true_rate):
+        if not (self._is_rare and self._rankings) or self.mean_risk is None:
             return None
-        return self._rankings[0].catching_most(self.true_rate)
+        return self._rankings[0].catching_most(min(0.5, max(1e-12, self.mean_risk)))
 
     def at(self, threshold: float | None, positive: str | None = None) -> Self:
         if threshold is None or self.task.outputs != 2:
