@@ -84,7 +84,7 @@ class SiteData(ClientData):
     def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
         if encode is None:
             return self._site.release_means()
-        subset, groups = self._site.train, self._site.hidden_groups()
+        subset, groups = self._site.grouped, self._site.hidden_groups()
         return release_means(self._experiment, self.schema, client, 0, subset, encode, groups)
 
     def load_state(self, task: pb.Task, sent: Tensors) -> Tensors:

@@ -7,6 +7,7 @@ from fedmix_client.engines.engine import Engine
 from fedmix_client.engines.replica import Job, Trained
 from fedmix_common.data.records import Subset
 from fedmix_common.evaluation import evaluate
+from fedmix_common.figures import shown
 from fedmix_common.methods.base import Method
 from fedmix_common.tasks import Score
 from fedmix_common.tensors.codec import pack, parameter_names, unpack
@@ -66,7 +67,7 @@ def _train_alone(
 
 def _figures(score: Score) -> str:
     figures = score.figures()
-    shown = [
-        f"{name} {figures[key]:.3f}" for key, name in _NAMES.items() if figures.get(key) is not None
-    ]
-    return ", ".join([*shown, f"loss {score.loss:.3f}"])
+    known = [key for key in _NAMES if figures.get(key) is not None]
+    return ", ".join(
+        [*(f"{_NAMES[key]} {shown(key, figures[key])}" for key in known), f"loss {score.loss:.3f}"]
+    )

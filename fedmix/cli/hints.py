@@ -24,7 +24,7 @@ def _suggest_key(option: str, value: str) -> None:
     word = option.removeprefix("--").replace("-", "_")
     settings = [
         f"--set {shlex.quote(f'{key}={value}')}"
-        for key in KEYS
+        for key in ([word] if word in KEYS else KEYS)
         if word in (key, key.replace(".", "_"), key.rpartition(".")[2])
         or key in (f"{word}.name", f"{word}.path", f"{word}.kind")
     ]

@@ -18,6 +18,7 @@ _PHASES = {
     "aggregate": "Aggregating",
     "evaluate": "Evaluating at sites",
     "fine-tune": "Fine-tuning at clients",
+    "compare": "Training alone, to compare",
     "record": "Waiting to evaluate and save",
 }
 _PAYLOADS = {
@@ -30,6 +31,7 @@ _PAYLOADS = {
     "update": "Updates, from workers",
     "extras": "Method's extras, from workers",
     "means": "Means, from workers",
+    "scores": "Scores, from workers",
 }
 
 

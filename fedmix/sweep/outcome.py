@@ -12,7 +12,7 @@ from fedmix_common.errors import StorageError
 from fedmix_common.experiment.format_1 import with_format_1_defaults
 from fedmix_common.figures import LOWER_IS_BETTER, Metric
 from fedmix_common.methods.custom import method_digest
-from fedmix_server.storage.header import as_stored
+from fedmix_server.storage.header import as_stored, has_format_1_defaults
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 
@@ -65,7 +65,7 @@ class Outcome:
 
 def with_stored_defaults(sweep: Sweep, out: Path) -> Sweep:
     """Cells that are yet to run get the defaults of those that have, so that rows compare."""
-    if all(as_stored(cell.experiment, out / cell.name) is cell.experiment for cell in sweep.cells):
+    if not any(has_format_1_defaults(cell.experiment, out / cell.name) for cell in sweep.cells):
         return sweep
 
     def former(cell: Cell) -> Cell:
@@ -102,4 +102,4 @@ def _holds(folder: RunFolder, cell: Cell) -> bool:
     method = cell.experiment.method
     if method.is_custom and folder.info().method != method_digest(method.name):
         return False
-    return folder.experiment().resolved() == cell.experiment.resolved()
+    return folder.experiment().resolved() == as_stored(cell.experiment, folder.path).resolved()

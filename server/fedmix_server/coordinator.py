@@ -18,6 +18,7 @@ from fedmix_common.methods.catalogue import make_method
 from fedmix_common.methods.context import ServerContext, Tensors
 from fedmix_common.methods.custom import MethodFile, as_tensors
 from fedmix_common.models import ModelFactory, build_model, mean_shape
+from fedmix_common.tasks import Score
 from fedmix_common.tensors.codec import parameter_names, unpack
 from fedmix_common.updates.pipeline import Pipeline
 from fedmix_common.updates.rules import most_weight
@@ -57,8 +58,8 @@ class Coordinator:
                 await self._population.assemble()
             try:
                 while not self._scorer.is_last(state):
-                    state, metrics = await self._round(state)
-                    await self._record(recorder, state, metrics)
+                    state, metrics, score = await self._round(state)
+                    await self._record(recorder, state, metrics, score)
             finally:
                 if self._recorded:
                     await asyncio.shield(self._recorded)
@@ -99,7 +100,7 @@ class Coordinator:
         self._scorer = Scorer(population, schema, self._payloads, make_model, not info.local)
         return state, model.to(device)
 
-    async def _round(self, state: GlobalState) -> tuple[GlobalState, RoundMetrics]:
+    async def _round(self, state: GlobalState) -> tuple[GlobalState, RoundMetrics, Score | None]:
         experiment, population, dispatcher = self._experiment, self._population, self._dispatcher
         started, number = time.perf_counter(), state.round + 1
         roster = population.roster()
@@ -134,10 +135,10 @@ class Coordinator:
             participants=sorted(phase.done),
             workers=sorted(set(phase.done.values())),
         )
-        after = await self._scorer.score(after, metrics)
+        after, score = await self._scorer.score(after, metrics)
         population.note_absences(cohort, metrics)
         metrics.seconds = round(time.perf_counter() - started, 6)
-        return after, metrics
+        return after, metrics, score
 
     def _consult_method(
         self, state: GlobalState, roster: Mapping[str, int], cohort: Sequence[str]
@@ -166,7 +167,9 @@ class Coordinator:
         state = replace(state, server=kept, clients=clients)
         return advance(state, aggregated, self._parameters, self._experiment.aggregate)
 
-    async def _record(self, recorder: Recorder, state: GlobalState, metrics: RoundMetrics) -> None:
+    async def _record(
+        self, recorder: Recorder, state: GlobalState, metrics: RoundMetrics, score: Score | None
+    ) -> None:
         """Start storing this round once the last is stored, so a crash costs little."""
 
         def stop_on_error(recorded: asyncio.Future[None]) -> None:
@@ -178,7 +181,9 @@ class Coordinator:
                 await asyncio.shield(self._recorded)
         self._dispatcher.meter.close_round(metrics)
         loop = asyncio.get_running_loop()
-        self._recorded = loop.run_in_executor(self._recording, recorder.record, state, metrics)
+        self._recorded = loop.run_in_executor(
+            self._recording, recorder.record, state, metrics, score
+        )
         self._recorded.add_done_callback(stop_on_error)
 
     def _explained(self, error: DivergedError) -> DivergedError:

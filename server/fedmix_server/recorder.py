@@ -42,9 +42,12 @@ class Recorder:
         for metrics in folder.metrics:
             self._watch.observe(metrics)
 
-    def record(self, state: GlobalState, metrics: RoundMetrics) -> None:
+    def record(self, state: GlobalState, metrics: RoundMetrics, score: Score | None) -> None:
+        """The sites' `score` gives way to one on the coordinator's test set."""
         if self._test and self._experiment.is_evaluated(state.round):
-            self._evaluate(state, self._test, metrics)
+            score = self._evaluate(state, self._test, metrics)
+        if score is not None and state.round == (metrics.best_round or self._experiment.rounds):
+            self._folder.details.save_score(state.round, score)
         # Metrics first: a line with no checkpoint is dropped on resume, but the reverse is a gap.
         self._folder.metrics.append(metrics)
         self._watch.observe(metrics)
@@ -60,7 +63,7 @@ class Recorder:
         if self._watch.last_good_round in self._folder.checkpoints.rounds():
             self._folder.checkpoints.keep_only(range(self._watch.last_good_round + 1))
 
-    def _evaluate(self, state: GlobalState, test: Subset, metrics: RoundMetrics) -> None:
+    def _evaluate(self, state: GlobalState, test: Subset, metrics: RoundMetrics) -> Score:
         self._model.load_state_dict(unpack(state.candidate), strict=False)
         score = (
             self._score_of_clients(state, test)
@@ -73,8 +76,7 @@ class Recorder:
                 + likely_cause(self._experiment)
             )
         metrics.set_score(score := score.at(metrics.threshold, metrics.positive), "coordinator")
-        if state.round == (metrics.best_round or self._experiment.rounds):
-            self._folder.details.save_score(state.round, score)
+        return score
 
     def _score_of_clients(self, state: GlobalState, test: Subset) -> Score:
         """Their own models' mean score, at the cost of one: each gets a part of the test set."""

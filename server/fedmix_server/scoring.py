@@ -36,9 +36,11 @@ class Scorer:
         experiment = self._experiment
         return state.round >= experiment.rounds or state.has_stalled(experiment.stopping.patience)
 
-    async def score(self, state: GlobalState, metrics: RoundMetrics) -> GlobalState:
-        """Fill in the metrics. The state that it returns knows whether this round is the best."""
-        experiment = self._experiment
+    async def score(
+        self, state: GlobalState, metrics: RoundMetrics
+    ) -> tuple[GlobalState, Score | None]:
+        """Fill in the metrics. Returns the state, which knows its best round, and sites' score."""
+        experiment, score = self._experiment, None
         if experiment.is_evaluated(state.round):
             tests, validation = await self._test_and_validation(state)
             if validation and self._has_one_model:
@@ -46,24 +48,21 @@ class Scorer:
                 metrics.validation_loss = validation.loss
                 metrics.validation_records = validation.records
                 if threshold := validation.best_threshold():
-                    metrics.threshold, metrics.positive = (
-                        threshold,
-                        validation.figures()["positive"],
-                    )
+                    metrics.threshold = threshold
+                    metrics.positive = validation.figures()["positive"]
             if tests:
                 tests = {
                     site: own.at(metrics.threshold, metrics.positive) for site, own in tests.items()
                 }
                 metrics.set_client_scores(tests)
-                metrics.set_score(
-                    pooled(tests.values()).at(metrics.threshold, metrics.positive), "sites"
-                )
+                score = pooled(tests.values()).at(metrics.threshold, metrics.positive)
+                metrics.set_score(score, "sites")
         metrics.best_round = state.best.round if state.best else None
         if experiment.personal.epochs is not None and self.is_last(state):
             scores = await self._ask("fine-tune", state, state.delivered, "test")
             if scores["test"]:
                 metrics.set_personal(scores["test"])
-        return state
+        return state, score
 
     async def let_sites_compare(self, state: GlobalState) -> None:
         if self._experiment.sites.compare:

@@ -72,10 +72,11 @@ def test_a_run_waits_for_a_site_that_left_and_loses_nothing(lab, data):
 
 
 def test_a_lower_quorum_goes_on_and_everything_names_the_absent_site(lab, data, capsys):
-    server = lose_west(lab, data, {"rounds": 6})
+    settings = {"rounds": 6, "stopping.holdout": 0}  # so that the last round is delivered
+    server = lose_west(lab, data, settings)
     server.running.stop()
     since = server.folder.checkpoints.rounds()[-1] + 1
-    lowered = sites_experiment({"rounds": 6, "sites.quorum": 2})
+    lowered = sites_experiment(settings | {"sites.quorum": 2})
     folder = lab.serve(lowered, listen=Address.parse(server.invite.address)).finished()
     status = read_status(folder.path)
     assert status.attendance.absent_since == {"west": since}

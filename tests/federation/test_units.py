@@ -55,6 +55,7 @@ def test_other_units_are_refused_unless_accepted(data, convert, message):
 
 
 def test_pounds_get_a_warning_and_like_sites_none(data, caplog):
+    caplog.set_level("WARNING", "fedmix")
     compare(data)
     assert not caplog.messages
     write_patients(data["c"], 2, lambda kg: kg * 2.2046)

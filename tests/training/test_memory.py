@@ -92,7 +92,7 @@ def test_a_failure_that_recurs_soon_ends_the_run(words, times):
     registry = WorkerRegistry(lambda: now)
     registry.join(Worker("w"))
     registry.mark_ready("w")
-    phase = BenchmarkPhase(registry, "train", 1, {"a": 10}, batched=True)
+    phase = BenchmarkPhase(registry, "train", 1, {"a": 10}, most_clients=10)
     with pytest.raises(WorkerError, match=words):
         while now < 10:
             for attempt in phase.assign():

@@ -9,7 +9,7 @@ from fedmix_common.experiment.schema import Experiment
 if TYPE_CHECKING:
     from fedmix_common.data.schema import DataSchema
 
-_DECAY_RECORDS = 8.0  # over the records, as for a prior of fixed width on the weights
+_DECAY_RECORDS = 30.0  # over the records, as for a prior of fixed width on the weights
 
 
 def choices_for(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
@@ -18,6 +18,7 @@ def choices_for(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
     chosen = {key: experiment.value(key) for key in keys}
     if name == "auto":
         is_table = schema.kind == "array" and len(schema.input_shape) == 1
+        is_table &= experiment.method.layer is None  # the layer is one of the mlp's
         name = "table" if is_table else "lstm" if schema.kind == "text" else "mlp"
         chosen["model.name"] = name
     if name in TABLE_MODELS:
@@ -32,7 +33,7 @@ def with_choices(experiment: Experiment, choices: dict[str, Any]) -> Experiment:
 def _for_tables(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
     keys, means = experiment.open_keys(), experiment.means
     values: dict[str, Any] = {
-        "train.weight_decay": min(0.05, _DECAY_RECORDS / (schema.records or 10_000)),
+        "train.weight_decay": min(0.02, _DECAY_RECORDS / (schema.records or 10_000)),
         # FedMix scales the inputs by 1 - lam, which would move the edges that the model learns.
         "method.lam": 0.005,
         "sites.compare": True,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +14,23 @@ from fedmix_common.data.schema import DataSchema
 
 _WIDTH = 64
 _REACH = 5.0  # standard deviations, past which an input counts as no larger
-_RAW_SCALE, _RAMPS_SCALE = 0.5, 2.8
 _FEW_INPUTS = 16  # more are scaled down together, so that one learning rate suits any table
-_OUTPUT_SCALE, _BIAS_SCALE = 0.3, 2.0  # a large bias learns a rare class's rate, whatever the decay
+_BIAS_SCALE = 2.0  # a large bias learns a rare class's rate, whatever the decay
+
+
+class _Scales(NamedTuple):
+    """A part with a larger scale is learnt sooner, so it counts for more when training stops."""
+
+    raw: float
+    ramps: float
+    linear: float
+    network: float
+
+
+_LINEAR = _Scales(raw=0.5, ramps=0.0, linear=1.0, network=0.0)
+_FEW_RECORDS = _Scales(raw=1.0, ramps=1.5, linear=0.3, network=0.3)  # stays near the linear fit
+_MANY_RECORDS = _Scales(raw=0.3, ramps=2.8, linear=0.3, network=1.0)
+_FEW, _MANY = 2000, 8000  # records
 
 
 class Ramps(nn.Module):
@@ -30,14 +45,14 @@ class Ramps(nn.Module):
     scales: Tensor
     centres: Tensor
 
-    def __init__(self, inputs: int, quantiles: Sequence[np.ndarray]) -> None:
+    def __init__(self, inputs: int, quantiles: Sequence[np.ndarray], scale: _Scales) -> None:
         super().__init__()
-        ramps = [(n, -_REACH, _REACH, 2 * _REACH * _RAW_SCALE, 0.5) for n in range(inputs)]
+        ramps = [(n, -_REACH, _REACH, 2 * _REACH * scale.raw, 0.5) for n in range(inputs)]
         for source, points in enumerate(quantiles):
             knots = np.unique(points.round(2))
             for low, high in pairwise(knots if len(knots) > 2 else ()):
                 centre = ((points - low) / (high - low)).clip(0, 1).mean()
-                ramps.append((source, low, high, _RAMPS_SCALE / math.sqrt(len(knots) - 1), centre))
+                ramps.append((source, low, high, scale.ramps / math.sqrt(len(knots) - 1), centre))
         sources, lows, highs, scales, centres = torch.tensor(ramps, dtype=torch.float64).T
         scales = scales * min(1.0, math.sqrt(_FEW_INPUTS / inputs))
         self.register_buffer("sources", sources.long(), persistent=False)  # the schema has them all
@@ -58,10 +73,11 @@ class Ramps(nn.Module):
 class TableModel(nn.Module):
     def __init__(self, schema: DataSchema, outputs: int, *, is_linear: bool) -> None:
         super().__init__()
-        self.ramps = Ramps(math.prod(schema.input_shape), [] if is_linear else _quantiles(schema))
+        scale = _FEW_RECORDS if (schema.records or 0) < _FEW else _MANY_RECORDS
+        self._scale, quantiles = (_LINEAR, []) if is_linear else (scale, _quantiles(schema))
+        self.ramps = Ramps(math.prod(schema.input_shape), quantiles, self._scale)
         features = len(self.ramps.sources)
         self.linear, self.network = _zeroed(nn.Linear(features, outputs)), None
-        self._scale = 1.0 if is_linear else _OUTPUT_SCALE
         if not is_linear:
             first, second = nn.Linear(features, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
             for layer in (first, second):
@@ -71,17 +87,17 @@ class TableModel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.ramps(x)
-        bias = self.linear.bias * (_BIAS_SCALE / self._scale)
-        outputs = functional.linear(features, self.linear.weight, bias)
+        weight, bias = self.linear.weight * self._scale.linear, self.linear.bias * _BIAS_SCALE
+        outputs = functional.linear(features, weight, bias)
         if self.network is not None:
-            outputs = outputs + self.network(features)
-        return outputs * self._scale
+            outputs = outputs + self.network(features) * self._scale.network
+        return outputs
 
 
 def _quantiles(schema: DataSchema) -> list[np.ndarray]:
     """Standardised, and fewer for fewer records."""
     records = schema.records or 0
-    stride = 4 if records < 2000 else 2 if records < 8000 else 1
+    stride = 4 if records < _FEW else 2 if records < _MANY else 1
     scales = zip(schema.quantiles, schema.mean, schema.std, strict=False)
     return [(np.array(points[::stride]) - mean) / std for points, mean, std in scales]
 

@@ -74,6 +74,11 @@ def as_stored(experiment: Experiment, folder: Path) -> Experiment:
     return with_choices(experiment, {key: stored.value(key) for key in keys})
 
 
+def has_format_1_defaults(experiment: Experiment, folder: Path) -> bool:
+    is_changed = as_stored(experiment, folder) is not experiment
+    return is_changed and read_header(folder, RunHeader).version == 1
+
+
 def differences(folder: Path, wanted: Experiment) -> list[str]:
     """Those that keep `wanted` from going on where the run in `folder` stopped."""
     old, new = read_experiment(folder).resolved(), wanted.resolved()

@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from fedmix_common.errors import FedmixError
 from fedmix_common.wire import fedmix_pb2 as pb
-from fedmix_server.workers.payloads import Payload
+
+if TYPE_CHECKING:  # `fedmix status` reads this file, and starts without torch
+    from fedmix_server.workers.payloads import Payload
 
 
 @dataclass(eq=False)
@@ -24,7 +27,7 @@ class Worker:
     def send(self, message: pb.CoordinatorMessage) -> None:
         self.outbox.put_nowait([message])
 
-    def send_payload(self, payload: Payload) -> int:
+    def send_payload(self, payload: "Payload") -> int:
         """Returns the bytes sent: none, if the worker holds them already."""
         if self.holds.get(payload.name) == payload.id:
             return 0
