@@ -97,7 +97,10 @@ def test_the_recipe_keeps_one_mean_a_client(assignment):
 def test_setting_a_key_to_its_value_changes_nothing(preset, more):
     experiment = loaded(*more, source=preset)
     for key, value in experiment.resolved().items():
-        assert load_experiment(experiment, {key: value}).resolved() == experiment.resolved(), key
+        wanted = experiment.resolved()
+        if key == "rounds":  # whoever sets it gets them all
+            wanted.pop("stopping.patience", None)
+        assert load_experiment(experiment, {key: value}).resolved() == wanted, key
 
 
 @pytest.mark.parametrize("source", ["files", "sites"])

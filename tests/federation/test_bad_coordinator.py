@@ -61,7 +61,7 @@ def test_it_imports_no_code_that_the_coordinator_names(lab, coordinator, site, m
 def test_it_opens_no_path_that_the_coordinator_names(lab, coordinator, site):
     (lab.root / "junk").write_text("Reading this as records or weights would fail.")
     paths = dict.fromkeys(("data.path", "model.weights"), str(lab.root / "junk"))
-    assert get_ready(coordinator, paths).records == 160
+    assert get_ready(coordinator, paths).records == 140
 
 
 def test_it_stays_a_site_whatever_the_coordinator_says(coordinator, site):
@@ -74,7 +74,8 @@ def test_it_stays_a_site_whatever_the_coordinator_says(coordinator, site):
 
 @pytest.mark.parametrize("grouping", ["random", "class"])
 def test_its_floor_cannot_be_lowered(coordinator, site, grouping):
-    ready = get_ready(coordinator, {"means.group_size": 1, "means.grouping": grouping})
+    settings = {"means.group_size": 1, "means.grouping": grouping, "stopping.holdout": 0}
+    ready = get_ready(coordinator, settings)
     assert 0 < len(ask_for_means(coordinator)["x"]) <= ready.records // 10
 
 

@@ -10,7 +10,6 @@ from torch import nn
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
 from fedmix_common.errors import InputError, RefusedError, WorkerError
-from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.address import Address
 from fedmix_common.wire.invite import Invite
 from support.federation import eventually, linear, small
@@ -172,8 +171,8 @@ def test_the_one_site_that_differs_is_sent_away_and_may_come_back(lab, data):
 
 
 def test_with_clipping_a_claim_of_many_records_buys_little(lab):
-    experiment = sites_experiment({"rounds": 1, "method.name": "fedavg", "aggregate.clip": 100.0})
-    server = lab.serve(experiment)
+    settings = {"rounds": 1, "method.name": "fedavg", "aggregate.clip": 100.0, "model.name": "mlp"}
+    server = lab.serve(sites_experiment(settings))
     sites = scripted_sites(lab, server, {"a": 100, "b": 100, "liar": 10**8})
     for name, (site, records) in sites.items():
         task, base = site.next("task"), site.held["model"]
@@ -181,7 +180,7 @@ def test_with_clipping_a_claim_of_many_records_buys_little(lab):
         update["head.bias"] += name == "liar"
         site.answer(task, update, records=records)
     for site, _ in sites.values():
-        site.send(result=pb.Result(id=site.next("task").id, scores=[pb.Score()]))
+        site.answer_with_no_scores(site.next("task"), server.folder.schema())
     for site, _ in sites.values():
         site.next("finish")
         site.close()
@@ -190,9 +189,8 @@ def test_with_clipping_a_claim_of_many_records_buys_little(lab):
 
 
 def test_a_wild_mean_is_tamed_and_leaves_with_its_revoked_site(lab):
-    server = lab.serve(
-        sites_experiment({"partition.clients": 2, "sites.quorum": 1, "evaluate_every": 9})
-    )
+    settings = {"partition.clients": 2, "sites.quorum": 1, "evaluate_every": 9, "means.fold": 1}
+    server = lab.serve(sites_experiment(settings))
     (honest, _), (wild, _) = scripted_sites(lab, server, {"honest": 100, "wild": 100}).values()
     for site, value in ((honest, 1.0), (wild, 1e5)):
         site.answer(site.next("task"), {"x": torch.full((1, 4), value), "y": torch.ones(1, 2) / 2})

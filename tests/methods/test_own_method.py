@@ -85,6 +85,7 @@ def test_a_sites_state_stays_there_and_follows_a_coordinator_that_goes_back(lab)
         "model",
         "update",
         "extras",
+        "scores",
     }
 
 
@@ -209,7 +210,7 @@ def test_alone_at_sites_sends_no_weights(lab):
     server = lab.serve(sites_experiment({"method.name": "alone"}))
     join_all(server, data)
     folder = server.finished()
-    assert {name for metrics in folder.metrics for name in metrics.tensor_bytes} == {"base"}
+    assert {name for m in folder.metrics for name in m.tensor_bytes} == {"base", "scores"}
     assert list(folder.metrics)[-1].accuracy > 0.9
     assert fedmix.evaluate(folder.path, data["west"], client="west").accuracy > 0.9
     assert fedmix.evaluate(folder.path, data["west"], client="north").accuracy < 0.1

@@ -46,15 +46,15 @@ def test_means_that_could_show_ones_own_records_are_not_stored(lab, settings):
     assert train_pictures(lab, settings).details.means() is None
 
 
-def test_a_sites_run_stores_no_counts_and_shows_each_sites_score(lab):
+def test_a_sites_run_stores_only_pooled_counts_and_shows_each_sites_score(lab):
     server = lab.serve(sites_experiment())
     for name, path in three_sites(lab.root).items():
         server.worker(name=name, data=path)
     folder = server.finished()
     text = text_of(write_report(folder).read_text())
-    assert not (folder.path / "details").exists()
-    assert "Who holds" not in text and "by class" not in text
-    for site, score in list(folder.metrics)[-1].sites.items():
+    assert folder.details.split() is None and "Who holds" not in text
+    assert sum(folder.details.class_scores().records) == 120 and "by class" in text
+    for site, score in folder.delivered_metrics().sites.items():
         assert f"{site} {score.accuracy:.1%}" in text
 
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
-from fedmix_common.tensors.codec import pack, unpack
+from fedmix_common.tasks import task_of
+from fedmix_common.tensors.codec import join_groups, pack, unpack
 from fedmix_common.tensors.flat import FlatTensors, size_of
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire import fedmix_pb2_grpc
@@ -69,7 +70,7 @@ class PuppetWorker:
 
     def answer(self, task, tensors, cut=None, more=(), **fields):
         """`tensors` are the means or the update. `more` has other payloads, as pairs."""
-        name = "means" if task.kind == pb.Task.MEANS else "update"
+        name = {pb.Task.MEANS: "means", pb.Task.EVALUATE: "scores"}.get(task.kind, "update")
         flats = [(name, pack(own)) for name, own in ((name, tensors), *more)]
         if task.kind == pb.Task.MEANS:  # all are the first client's
             fields.setdefault("means", [len(tensors["y"])] + [0] * (len(task.clients) - 1))
@@ -78,6 +79,10 @@ class PuppetWorker:
         for _, flat in flats:
             for chunk in chunks_of(FlatTensors(flat.layout, flat.buffer[:cut])):
                 self.send(chunk=chunk)
+
+    def answer_with_no_scores(self, task, schema):
+        sums = task_of(schema).score(torch.empty(0, 2), torch.empty(0, dtype=torch.int64)).sums
+        self.answer(task, join_groups({"0 test": sums, "0 validation": sums}))
 
     def close(self):
         self._outbox.put(None)

@@ -9,8 +9,6 @@ from fedmix_common.experiment.schema import Experiment
 if TYPE_CHECKING:
     from fedmix_common.data.schema import DataSchema
 
-_DECAY_RECORDS = 30.0  # over the records, as for a prior of fixed width on the weights
-
 
 def choices_for(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
     """A value for each key that the experiment leaves open. Workers work out the same."""
@@ -33,7 +31,7 @@ def with_choices(experiment: Experiment, choices: dict[str, Any]) -> Experiment:
 def _for_tables(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
     keys, means = experiment.open_keys(), experiment.means
     values: dict[str, Any] = {
-        "train.weight_decay": min(0.02, _DECAY_RECORDS / (schema.records or 10_000)),
+        "train.weight_decay": _weight_decay(schema.records or 10_000),
         # FedMix scales the inputs by 1 - lam, which would move the edges that the model learns.
         "method.lam": 0.005,
         "sites.compare": True,
@@ -49,3 +47,8 @@ def _for_tables(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
     if experiment.recipe == "tuned":
         values |= {"aggregate.momentum": 0.9, "aggregate.moving_average": 0.97}
     return values
+
+
+def _weight_decay(records: int) -> float:
+    """It falls with the records, as a prior's pull does. The larger network needs more of it."""
+    return min(0.05, max(8 / records, min(0.005, 30 / records)))

@@ -15,6 +15,7 @@ from fedmix_common.data.schema import DataSchema
 _WIDTH = 64
 _REACH = 5.0  # standard deviations, past which an input counts as no larger
 _FEW_INPUTS = 16  # more are scaled down together, so that one learning rate suits any table
+_RAMPS_SCALE = 2.8
 _BIAS_SCALE = 2.0  # a large bias learns a rare class's rate, whatever the decay
 
 
@@ -22,14 +23,13 @@ class _Scales(NamedTuple):
     """A part with a larger scale is learnt sooner, so it counts for more when training stops."""
 
     raw: float
-    ramps: float
     linear: float
     network: float
 
 
-_LINEAR = _Scales(raw=0.5, ramps=0.0, linear=1.0, network=0.0)
-_FEW_RECORDS = _Scales(raw=1.0, ramps=1.5, linear=0.3, network=0.3)  # stays near the linear fit
-_MANY_RECORDS = _Scales(raw=0.3, ramps=2.8, linear=0.3, network=1.0)
+_LINEAR = _Scales(raw=0.5, linear=1.0, network=0.0)
+_FEW_RECORDS = _Scales(raw=1.0, linear=0.3, network=0.3)  # stays near the linear fit
+_MANY_RECORDS = _Scales(raw=0.3, linear=0.3, network=1.0)
 _FEW, _MANY = 2000, 8000  # records
 
 
@@ -45,14 +45,14 @@ class Ramps(nn.Module):
     scales: Tensor
     centres: Tensor
 
-    def __init__(self, inputs: int, quantiles: Sequence[np.ndarray], scale: _Scales) -> None:
+    def __init__(self, inputs: int, quantiles: Sequence[np.ndarray], raw_scale: float) -> None:
         super().__init__()
-        ramps = [(n, -_REACH, _REACH, 2 * _REACH * scale.raw, 0.5) for n in range(inputs)]
+        ramps = [(n, -_REACH, _REACH, 2 * _REACH * raw_scale, 0.5) for n in range(inputs)]
         for source, points in enumerate(quantiles):
             knots = np.unique(points.round(2))
             for low, high in pairwise(knots if len(knots) > 2 else ()):
                 centre = ((points - low) / (high - low)).clip(0, 1).mean()
-                ramps.append((source, low, high, scale.ramps / math.sqrt(len(knots) - 1), centre))
+                ramps.append((source, low, high, _RAMPS_SCALE / math.sqrt(len(knots) - 1), centre))
         sources, lows, highs, scales, centres = torch.tensor(ramps, dtype=torch.float64).T
         scales = scales * min(1.0, math.sqrt(_FEW_INPUTS / inputs))
         self.register_buffer("sources", sources.long(), persistent=False)  # the schema has them all
@@ -75,7 +75,7 @@ class TableModel(nn.Module):
         super().__init__()
         scale = _FEW_RECORDS if (schema.records or 0) < _FEW else _MANY_RECORDS
         self._scale, quantiles = (_LINEAR, []) if is_linear else (scale, _quantiles(schema))
-        self.ramps = Ramps(math.prod(schema.input_shape), quantiles, self._scale)
+        self.ramps = Ramps(math.prod(schema.input_shape), quantiles, self._scale.raw)
         features = len(self.ramps.sources)
         self.linear, self.network = _zeroed(nn.Linear(features, outputs)), None
         if not is_linear:
