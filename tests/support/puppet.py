@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
+import torch
 
 from fedmix_common.tasks import task_of
 from fedmix_common.tensors.codec import join_groups, pack, unpack
