@@ -175,3 +175,22 @@ def test_auto_leaves_alone_what_the_user_has_decided(lab, settings, wanted):
     server.worker(benchmark_data=path)
     stored = server.finished().experiment()
     assert {key: stored.value(key) for key in wanted} == wanted
+
+
+@pytest.mark.parametrize("model", ["auto", "linear"])
+@pytest.mark.parametrize("records", [900, 3000])
+@pytest.mark.parametrize("shares", [(0.4, 0.3, 0.3), (0.9, 0.05, 0.05)])
+def test_categories_count_as_much_as_numbers(lab, model, records, shares):
+    rng, path = np.random.default_rng(0), lab.root / "all.csv"
+    numbers, kinds = rng.normal(size=(records, 5)), rng.choice(list("abc"), (records, 30), p=shares)
+    kind = (kinds[:, 0] == "a") / (kinds[:, 0] == "a").std()
+    y = numbers[:, 0] + kind + 0.3 * rng.normal(size=records)
+    header = ",".join([*(f"c{n}" for n in range(35)), "label"])
+    rows = np.column_stack([numbers.round(3), kinds, y.round(3)])
+    np.savetxt(path, rows, "%s", ",", header=header, comments="")
+    keys = {"data.source": "files", "data.path": str(path), "data.task": "regression"}
+    server = lab.serve(
+        from_keys(keys | {"partition.clients": 2, "rounds": 40, "model.name": model})
+    )
+    server.worker(benchmark_data=path)
+    assert server.finished().delivered_metrics().r2 > 0.85  # the number alone gives under 0.5

@@ -14,20 +14,20 @@ from fedmix_common.data.schema import DataSchema
 
 _WIDTH = 64
 _REACH = 5.0  # standard deviations, past which an input counts as no larger
-_FEW_INPUTS = 16  # more are scaled down together, so that one learning rate suits any table
-_RAMPS_SCALE = 2.8
+_FEW_COLUMNS = 16  # more are scaled down together, so that one learning rate suits any table
+_RAMPS_SCALE, _CATEGORY_SCALE = 2.8, 2.0  # so that every kind of column has a like say
 _BIAS_SCALE = 2.0  # a large bias learns a rare class's rate, whatever the decay
 
 
 class _Scales(NamedTuple):
     """A part with a larger scale is learnt sooner, so it counts for more when training stops."""
 
-    raw: float
+    raw: float  # of a number beside its ramps
     linear: float
     network: float
 
 
-_LINEAR = _Scales(raw=0.5, linear=1.0, network=0.0)
+_LINEAR = _Scales(raw=1.0, linear=0.5, network=0.0)
 _FEW_RECORDS = _Scales(raw=1.0, linear=0.3, network=0.3)  # stays near the linear fit
 _MANY_RECORDS = _Scales(raw=0.3, linear=0.3, network=1.0)
 _FEW, _MANY = 2000, 8000  # records
@@ -45,16 +45,20 @@ class Ramps(nn.Module):
     scales: Tensor
     centres: Tensor
 
-    def __init__(self, inputs: int, quantiles: Sequence[np.ndarray], raw_scale: float) -> None:
+    def __init__(self, schema: DataSchema, quantiles: Sequence[np.ndarray], raw: float) -> None:
         super().__init__()
-        ramps = [(n, -_REACH, _REACH, 2 * _REACH * raw_scale, 0.5) for n in range(inputs)]
+        inputs = math.prod(schema.input_shape)
+        own = [1.0 if value is None else _CATEGORY_SCALE for _, value in schema.features]
+        own, ramps = own or [1.0] * inputs, []
         for source, points in enumerate(quantiles):
             knots = np.unique(points.round(2))
             for low, high in pairwise(knots if len(knots) > 2 else ()):
                 centre = ((points - low) / (high - low)).clip(0, 1).mean()
                 ramps.append((source, low, high, _RAMPS_SCALE / math.sqrt(len(knots) - 1), centre))
+                own[source] = raw
+        ramps[:0] = [(n, -_REACH, _REACH, 2 * _REACH * own[n], 0.5) for n in range(inputs)]
         sources, lows, highs, scales, centres = torch.tensor(ramps, dtype=torch.float64).T
-        scales = scales * min(1.0, math.sqrt(_FEW_INPUTS / inputs))
+        scales = scales * min(1.0, math.sqrt(_FEW_COLUMNS / (len(schema.columns) or inputs)))
         self.register_buffer("sources", sources.long(), persistent=False)  # the schema has them all
         for name, values in {
             "slopes": 1 / (highs - lows),
@@ -75,7 +79,7 @@ class TableModel(nn.Module):
         super().__init__()
         scale = _FEW_RECORDS if (schema.records or 0) < _FEW else _MANY_RECORDS
         self._scale, quantiles = (_LINEAR, []) if is_linear else (scale, _quantiles(schema))
-        self.ramps = Ramps(math.prod(schema.input_shape), quantiles, self._scale.raw)
+        self.ramps = Ramps(schema, quantiles, self._scale.raw)
         features = len(self.ramps.sources)
         self.linear, self.network = _zeroed(nn.Linear(features, outputs)), None
         if not is_linear:
