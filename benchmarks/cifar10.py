@@ -36,7 +36,7 @@ from workloads import CASES
 
 HERE = Path(__file__).parent
 OUT_OF_TIME = 75
-IGNORED = "*.safetensors\n*.log\n*.html\ndetails/\nfailure.txt\n.*\n!.gitignore\n"
+IGNORED = "*.safetensors\n*.log\n*.html\ndetails/\npartition.json\nfailure.txt\n.*\n!.gitignore\n"
 
 
 def check(model: str, folder: Path, device: str, stop_at: float) -> str:

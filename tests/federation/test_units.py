@@ -1,6 +1,7 @@
 """Sites whose files differ, and what happens once their owners mend them."""
 
 import os
+from contextlib import nullcontext
 from itertools import combinations
 from pathlib import Path
 
@@ -61,6 +62,16 @@ def test_pounds_get_a_warning_and_like_sites_none(data, caplog):
     write_patients(data["c"], 2, lambda kg: kg * 2.2046)
     compare(data)
     assert "'weight' at 'c' is about 2 times as large" in caplog.text
+
+
+@pytest.mark.parametrize(("factor", "is_refused"), [(15, False), (1000, True)])
+def test_an_amount_that_few_have_needs_a_wider_gap(tmp_path, factor, is_refused):
+    data = {name: tmp_path / f"{name}.npz" for name in "ab"}
+    for name, scale in zip("ab", (100, 100 * factor), strict=True):
+        x = (np.arange(300) % 8 == 0) * np.linspace(1, 2, 300) * scale
+        np.savez(data[name], x=x[:, None], y=np.arange(300) % 2)
+    with pytest.raises(InputError, match="different units") if is_refused else nullcontext():
+        compare(data)
 
 
 @pytest.mark.parametrize("shape", [(3,), (1, 4, 4)])

@@ -13,8 +13,7 @@ import pytest
 from sklearn.datasets import load_wine
 
 from fedmix_common.experiment import load_experiment, parse_settings, preset_names
-from fedmix_common.experiment.format_1 import with_format_1_defaults
-from fedmix_common.experiment.loading import from_keys
+from fedmix_common.experiment.format_1 import from_stored_keys, with_format_1_defaults
 from fedmix_server.storage.run_folder import RunFolder
 from support.federation import eventually, model_hash
 
@@ -183,4 +182,4 @@ def test_every_command_can_be_read_as_the_release_read_it(versions):
     stored = json.loads(versions[0].run(program, program=["-c"]))
     for (preset, more), wanted in zip(commands, stored, strict=True):
         former = with_format_1_defaults(load_experiment(preset, parse_settings(more)))
-        assert former.resolved() == from_keys(wanted).resolved(), (preset, more)
+        assert former.resolved() == from_stored_keys(wanted).resolved(), (preset, more)

@@ -86,7 +86,7 @@ def _factor(small: Scale, large: Scale) -> float:
     """How much larger both the mean and the spread are."""
     # A mean near zero is only noise.
     low, high = (max(abs(mean), std / 4) for mean, std in (small, large))
-    if _is_rare_count(small) and large[1] < _FAR_APART * small[1]:
+    if (_is_rare_count(small) or _is_rare_amount(small)) and large[1] < _FAR_APART * small[1]:
         return 1.0
     return min(high / low, large[1] / small[1])
 
@@ -95,6 +95,12 @@ def _is_rare_count(scale: Scale) -> bool:
     """A flag or a count that is mostly 0. Such a thing may well be common at another site."""
     mean, std = scale
     return 0 <= mean < std / 1.5 and 0.7 * mean * (1 - mean) <= std**2 < 4
+
+
+def _is_rare_amount(scale: Scale) -> bool:
+    """Such as a debt that few have. Its scale rests on a handful of records."""
+    mean, std = scale
+    return std / 20 < mean < std / 2
 
 
 def _described_scales(site: SiteDescription) -> dict[str, Scale]:

@@ -3,8 +3,15 @@
 Whoever changes a default or a preset adds its former value here.
 """
 
+from typing import Any
+
 from fedmix_common.experiment.loading import from_keys
 from fedmix_common.experiment.schema import Experiment
+
+
+def from_stored_keys(values: dict[str, Any]) -> Experiment:
+    """A run folder lists every key of its time. One that it lacks must not get today's default."""
+    return from_keys({"stopping.holdout": 0.0} | values)
 
 
 def with_format_1_defaults(experiment: Experiment) -> Experiment:

@@ -11,8 +11,8 @@ from fedmix_common.errors import InputError, StorageError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.auto import with_choices
 from fedmix_common.experiment.data import READING_KEYS
-from fedmix_common.experiment.format_1 import with_format_1_defaults
-from fedmix_common.experiment.loading import flatten, from_keys, read_toml
+from fedmix_common.experiment.format_1 import from_stored_keys, with_format_1_defaults
+from fedmix_common.experiment.loading import flatten, read_toml
 from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog
 
 FORMAT_VERSION = 2
@@ -52,7 +52,7 @@ def read_header(folder: Path, kind: type[Header]) -> Header:
 
 
 def read_experiment(folder: Path) -> Experiment:
-    return from_keys(flatten(read_toml(folder / EXPERIMENT_FILE)))
+    return from_stored_keys(flatten(read_toml(folder / EXPERIMENT_FILE)))
 
 
 def default_folder(experiment: Experiment | str | Path) -> Path:
