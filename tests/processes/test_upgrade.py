@@ -91,7 +91,11 @@ def federate(version, root, port, rounds, *, invite=False):
     ]
     for process in (server, *sites):
         output_of(process)
-    return model_hash(root / "run"), [each.sites for each in RunFolder(root / "run").metrics]
+    scores = [
+        {site: (score.accuracy, score.records) for site, score in each.sites.items()}
+        for each in RunFolder(root / "run").metrics
+    ]
+    return model_hash(root / "run"), scores
 
 
 def test_a_sites_run_opens_and_goes_on_as_the_release_would_have(versions, tmp_path):
