@@ -7,7 +7,7 @@ from fedmix_client.engines.engine import Engine
 from fedmix_client.engines.replica import Job, Trained
 from fedmix_common.data.records import Subset
 from fedmix_common.evaluation import evaluate
-from fedmix_common.figures import shown
+from fedmix_common.figures import label_of, shown
 from fedmix_common.methods.base import Method
 from fedmix_common.tasks import Score
 from fedmix_common.tensors.codec import pack, parameter_names, unpack
@@ -16,7 +16,7 @@ from fedmix_common.updates.state import GlobalState, advance
 
 log = logging.getLogger("fedmix")
 _PATIENCE = 20  # rounds
-_NAMES = {"auc": "AUC", "accuracy": "accuracy", "r2": "R squared", "rmse": "RMSE"}
+_FIGURES = ("auc", "accuracy", "r2", "rmse")
 _A_TIE = 0.01  # of the loss
 
 
@@ -67,7 +67,6 @@ def _train_alone(
 
 def _figures(score: Score) -> str:
     figures = score.figures()
-    known = [key for key in _NAMES if figures.get(key) is not None]
-    return ", ".join(
-        [*(f"{_NAMES[key]} {shown(key, figures[key])}" for key in known), f"loss {score.loss:.3f}"]
-    )
+    known = [key for key in _FIGURES if figures.get(key) is not None]
+    parts = [f"{label_of(key)} {shown(key, figures[key])}" for key in known]
+    return ", ".join([*parts, f"loss {score.loss:.3f}"])
