@@ -218,6 +218,7 @@ def test_alone_at_sites_sends_no_weights(lab):
 
 def test_fine_tuning_at_sites_is_scored_and_leaves_the_model_alone(lab):
     data, weak = three_sites(lab.root), {"rounds": 1, "train.steps": 1, "train.lr": 0.002}
+    weak["model.name"] = "mlp"  # the table model needs a higher rate to be tuned in 20 epochs
     folders = []
     for name, personal in {"plain": {}, "tuned": {"personal.epochs": 20}}.items():
         server = lab.serve(sites_experiment(weak | personal), name)
