@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from fedmix_common.storage import state_dir, write_atomically
+
 os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,3 +29,9 @@ def lab(tmp_path, caplog):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+
+
+@pytest.fixture
+def known_secret(private_state):
+    """A site's draws come from its secret, so this seeds them."""
+    write_atomically(state_dir() / "site-secret", bytes(32))

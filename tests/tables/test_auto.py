@@ -10,14 +10,10 @@ import fedmix
 from fedmix_common.errors import ConflictError
 from fedmix_common.experiment import load_experiment
 from fedmix_common.experiment.loading import from_keys
-from fedmix_common.storage import state_dir, write_atomically
 from support.federation import model_hash
 from support.sites import join_all
 
-
-@pytest.fixture(autouse=True)
-def known_secret(private_state):
-    write_atomically(state_dir() / "site-secret", bytes(32))
+pytestmark = pytest.mark.usefixtures("known_secret")
 
 
 def draw(records, seed, shift=0.0, task="classes"):
