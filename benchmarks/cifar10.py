@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import tomli_w
@@ -25,7 +26,7 @@ from fedmix.sweep.schedule import pending_cells
 from fedmix.sweep.spec import Sweep, load_sweep
 from fedmix.sweep.sweeping import run_sweep
 from fedmix_common.devices import usable_gpus
-from fedmix_common.errors import FedmixError
+from fedmix_common.errors import FedmixError, InputError
 from fedmix_common.experiment import parse_settings
 from fedmix_common.experiment.loading import read_toml
 from fedmix_common.storage import write_atomically
@@ -89,11 +90,19 @@ def set_data_path(run: Path, path: str | None) -> None:
         write_atomically(file, tomli_w.dumps(experiment))
 
 
+def with_rows(sweep: Sweep, names: list[str]) -> Sweep:
+    rows = {row.method: row for row in sweep.rows}
+    if unknown := set(names) - rows.keys():
+        raise InputError(f"There is no row {min(unknown)}. Choose from: {', '.join(rows)}.")
+    return replace(sweep, rows=[rows[name] for name in dict.fromkeys(names or rows)])
+
+
 def go_on(options: argparse.Namespace) -> int:
     """Do what there is time for, and return the exit code."""
     stop_at = time.monotonic() + 60 * options.minutes
     settings = parse_settings(options.set) | ({"data.path": options.data} if options.data else {})
-    sweep, out, device = load_sweep(HERE / "cifar10.toml", settings), options.out, options.device
+    sweep = with_rows(load_sweep(HERE / "cifar10.toml", settings), options.rows)
+    out, device = options.out, options.device
     usable_gpus(device)  # the lack of one is an error, and no failed check
     write_atomically(out / ".gitignore", IGNORED)
     with exclusive(out / "checks"), unpacked(sweep, out):
@@ -121,6 +130,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=9, help="after which runs are stopped")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--jobs", type=int, help="runs at a time; by default, one a GPU")
+    parser.add_argument("--rows", nargs="+", default=[], help="run and tabulate only these")
     parser.add_argument("--models", nargs="*", choices=list(CASES), default=USUAL_MODELS)
     parser.add_argument("--set", action="append", default=[], help="as for `fedmix sweep`")
     options = parser.parse_args()

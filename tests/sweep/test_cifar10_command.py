@@ -11,6 +11,7 @@ import pytest
 import fedmix
 from fedmix.sweep import schedule
 from fedmix.sweep.spec import load_sweep
+from fedmix_common.errors import InputError
 from fedmix_common.experiment import load_experiment
 from fedmix_server.storage.run_folder import RunFolder
 from support.deployment import ROOT
@@ -33,6 +34,18 @@ def test_each_seed_runs_every_row_and_the_default_is_the_recipe_as_it_comes():
         if key not in ("rounds", "model.name", "train.epochs", "train.lr", "train.augment"):
             assert default.value(key) == value, key
     assert (default.train.momentum, first["default-momentum"].train.momentum) == (0, 0.9)
+
+
+def test_chosen_rows_run_in_the_order_given(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from cifar10 import with_rows
+
+    sweep = load_sweep(ROOT / "benchmarks/cifar10.toml")
+    chosen = with_rows(sweep, ["default", "fedavg", "default"])
+    assert [row.method for row in chosen.rows] == ["default", "fedavg"]
+    assert with_rows(sweep, []) == sweep
+    with pytest.raises(InputError, match="no row fedsgd"):
+        with_rows(sweep, ["fedsgd"])
 
 
 @pytest.mark.slow
