@@ -63,11 +63,10 @@ def serve(
 
     return run_server(
         replace(
-            plan_server(resolved, folder, kept_in, model, on_round, on_status),
+            plan_server(resolved, folder, kept_in, model, on_round, on_status, device),
             listen=bound,
             advertise=advertised,
             identity=identity,
-            device=device,
             threads=min(threads, available_cores()),
             companion=announce,
         ),

@@ -16,13 +16,17 @@ from fedmix.report import try_report
 from fedmix.wording import caveats_of
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.files.listing import list_files
+from fedmix_common.devices import open_device
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment, load_experiment
+from fedmix_common.experiment.auto import for_head
 from fedmix_common.methods.base import overrides
 from fedmix_common.methods.custom import MethodFile
 from fedmix_common.models import ModelFactory, build_model, resolve_factory
+from fedmix_common.pretrained.features import Hardware
 from fedmix_common.wire.address import Address
 from fedmix_server import serving
+from fedmix_server.pretrained.finding import Backbones
 from fedmix_server.progress.status import RunStatus
 from fedmix_server.progress.status_file import read_status
 from fedmix_server.storage.header import as_stored
@@ -61,6 +65,7 @@ def plan_server(
     model: str | ModelFactory | None = None,
     on_round: OnRound | None = None,
     on_status: OnStatus | None = None,
+    device: str = "auto",
 ) -> serving.ServerPlan:
     """Load the data and try the model, so that a mistake shows before anything has started."""
     RunFolder(out).check_usable(experiment := as_stored(experiment, out))
@@ -72,22 +77,40 @@ def plan_server(
     path = Path(experiment.data.path) if experiment.data.path else None
     if path and not path.exists():
         raise InputError(f"data.path is {path}, which does not exist.")
-    benchmark = None if experiment.is_sites_run else load_benchmark(experiment, path)
-    if benchmark:
-        build_model(experiment, benchmark.schema, factory)
-    return serving.ServerPlan(
+    backbones = Backbones(experiment, RunFolder(out))
+    plan = serving.ServerPlan(
         experiment,
-        benchmark,
+        None,
         out,
         secrets,
         listen=Address("127.0.0.1", 0),
-        fingerprint=benchmark.fingerprint if benchmark else _digest_of(path) if path else "",
+        fingerprint=_digest_of(path) if path and experiment.is_sites_run else "",
+        find_backbone=backbones,
         factory=factory,
         method_file=method_file,
-        on_round=on_round or serving.ServerPlan.on_round,
-        on_status=on_status or serving.ServerPlan.on_status,
+        device=device,
         on_end=try_report,
     )
+    head = None
+    if experiment.model.is_tuned and not experiment.model.weights:
+        first = RunFolder(out).head
+        first.check_usable(before := as_stored(for_head(experiment), first.path))
+        head = _with_data(replace(plan, experiment=before), path)
+    return replace(
+        _with_data(plan, path),
+        head=head,
+        on_round=on_round or serving.ServerPlan.on_round,
+        on_status=on_status or serving.ServerPlan.on_status,
+    )
+
+
+def _with_data(plan: serving.ServerPlan, path: Path | None) -> serving.ServerPlan:
+    if (experiment := plan.experiment).is_sites_run:
+        return plan
+    hardware = Hardware(open_device(plan.device)) if experiment.model.follows_data else None
+    benchmark = load_benchmark(experiment, path, plan.find_backbone, hardware)
+    build_model(experiment, benchmark.schema, plan.factory)
+    return replace(plan, benchmark=benchmark, fingerprint=benchmark.fingerprint)
 
 
 def run_server(

@@ -67,7 +67,7 @@ def run(
             raise InputError(
                 "A sites run needs `fedmix server`, and `fedmix client --data` at each site."
             )
-        plan = plan_server(resolved, folder, Path(secrets), model, on_round, on_status)
+        plan = plan_server(resolved, folder, Path(secrets), model, on_round, on_status, device)
         worker = WorkerPlan(
             invite=Secrets(plan.secrets).common_invite,
             benchmark_data=Path(resolved.data.path) if resolved.data.path else None,
@@ -82,7 +82,7 @@ def run(
         with LocalWorkers(worker, workers, resolved.clients_per_round) as local:
             # torch's own count obeys OMP_NUM_THREADS, by which a sweep keeps its runs apart.
             spare = max(1, min(available_cores() - local.count * threads, torch.get_num_threads()))
-            plan = replace(plan, device=device, threads=spare, settle=0, companion=local.supervise)
+            plan = replace(plan, threads=spare, settle=0, companion=local.supervise)
             return run_server(plan, monitor, tensorboard)
 
 

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 from fedmix_client.means.averaging import Encode
 from fedmix_client.means.sharing import release_means
 from fedmix_client.site.state_store import StateStore
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
 from fedmix_common.methods.context import Tensors
+from fedmix_common.pretrained.features import Hardware
 from fedmix_common.tensors.flat import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -47,8 +49,15 @@ class ClientData(ABC):
 
 
 class BenchmarkData(ClientData):
-    def __init__(self, experiment: Experiment, path: Path | None) -> None:
-        self._experiment, self._benchmark = experiment, load_benchmark(experiment, path)
+    def __init__(
+        self,
+        experiment: Experiment,
+        path: Path | None,
+        backbone: Backbone | None,
+        hardware: Hardware,
+    ) -> None:
+        self._experiment = experiment
+        self._benchmark = load_benchmark(experiment, path, lambda takes: backbone, hardware)
         self.schema, self.others = self._benchmark.schema, self._benchmark.clients
         self.ready = pb.Ready(fingerprint=self._benchmark.fingerprint)
 
@@ -66,8 +75,10 @@ class BenchmarkData(ClientData):
 
 
 class SiteData(ClientData):
-    def __init__(self, experiment: Experiment, site: "Site", schema: DataSchema) -> None:
-        site.prepare(schema)
+    def __init__(
+        self, experiment: Experiment, site: "Site", schema: DataSchema, hardware: Hardware
+    ) -> None:
+        site.prepare(schema, hardware)
         self._experiment, self._site = experiment, site
         self.schema, self.others = schema, {}
         self.ready = pb.Ready(records=len(site.train))

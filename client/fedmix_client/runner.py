@@ -17,6 +17,7 @@ from fedmix_client.held_model import HeldModel
 from fedmix_client.means.sharing import noise_pool
 from fedmix_client.plan import WorkerPlan
 from fedmix_common.cores import available_cores
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.determinism import repeatable
@@ -31,6 +32,8 @@ from fedmix_common.methods.context import Tensors
 from fedmix_common.methods.custom import MethodFile, tracing_mistakes
 from fedmix_common.models import build_model, mean_shape, resolve_factory
 from fedmix_common.models.mix_point import HiddenMixPoint
+from fedmix_common.pretrained import store
+from fedmix_common.pretrained.features import Hardware
 from fedmix_common.seeds import random_for
 from fedmix_common.tensors.codec import join_groups, pack, split_groups, unpack
 from fedmix_common.tensors.flat import FlatTensors, MalformedError
@@ -57,12 +60,15 @@ class TaskRunner:
         self._device = open_device(plan.device, slot, hide_others=plan.owns_process)
         self._factory = resolve_factory(plan.model) if isinstance(plan.model, str) else plan.model
         self._method_file: MethodFile | None = None
-        self._made_from: tuple[Experiment, DataSchema | None, str] | None = None
+        self._made_from: tuple[object, ...] | None = None
         self._held = HeldModel()
 
-    def greet(self, experiment: Experiment, method_digest: str, salt: str) -> pb.WorkerMessage:
+    def greet(self, experiment: Experiment, welcome: pb.Welcome, salt: str) -> pb.WorkerMessage:
         """A site describes its data, and a benchmark worker gets ready at once."""
-        self._told, self._method_digest = experiment, method_digest
+        self._told, self._method_digest = experiment, welcome.method
+        self._backbone = (
+            Backbone.model_validate_json(welcome.backbone) if welcome.backbone else None
+        )
         self._load_own_code()
         if self._plan.data is None:
             return self.prepare(None)
@@ -74,13 +80,18 @@ class TaskRunner:
         return pb.WorkerMessage(description=description, marks=self._site.marks(salt))
 
     def prepare(self, schema: DataSchema | None) -> pb.WorkerMessage:
-        experiment = self._told
-        if self._made_from != (experiment, schema, self._method_digest):
+        experiment, self._agreed = self._told, schema
+        self._backbone = backbone = schema.backbone if schema else self._backbone
+        if backbone and not store.is_kept(backbone.digest):
+            return pb.WorkerMessage(wants_backbone=True)
+        if self._made_from != (sources := (experiment, schema, self._method_digest, backbone)):
             self._made_from = None
+            hardware = Hardware(self._device, min(self._plan.threads or self._cores, self._cores))
             if schema:
-                self._data = SiteData(experiment, self._site, schema)
+                self._data = SiteData(experiment, self._site, schema, hardware)
             else:
-                self._data = BenchmarkData(experiment, self._plan.benchmark_data)
+                path = self._plan.benchmark_data
+                self._data = BenchmarkData(experiment, path, backbone, hardware)
             choices = choices_for(experiment, self._data.schema)
             self._experiment = experiment = with_choices(experiment, choices)
             make_model = partial(build_model, experiment, self._data.schema, self._factory)
@@ -91,12 +102,18 @@ class TaskRunner:
             self._cache = DeviceCache(self._device, room_on(self._device))
             with tracing_mistakes(self._method_file):
                 self._held.attach(self._engine, self._new_method())
-            self._made_from = self._told, schema, self._method_digest
+            self._made_from = sources
         ready = pb.Ready(
             device=str(self._device), platform=self._platform(), base=self._held.digest
         )
         ready.MergeFrom(self._data.ready)
         return pb.WorkerMessage(ready=ready)
+
+    def go_on_with(self, files: FlatTensors) -> pb.WorkerMessage:
+        """Prepare again, with the backbone that was wanted."""
+        assert self._backbone
+        store.keep_tensors(unpack(files), self._backbone.digest)
+        return self.prepare(self._agreed)
 
     def do(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
         if self._plan.data is not None:
@@ -106,6 +123,7 @@ class TaskRunner:
                 torch.set_num_threads(max(1, self._cores // max(1, task.host_workers)))
         model = self._experiment.model
         is_builtin = not model.is_custom and ":" not in model.name
+        is_builtin |= model.is_pretrained and not model.is_tuned
         with repeatable(self._device, is_builtin=is_builtin), tracing_mistakes(self._method_file):
             if "model" in payloads:
                 self._held.load(payloads["model"], payloads.get("base"), task.base)

@@ -46,6 +46,7 @@ class Session:
         self._thread = thread
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
         self._payloads: dict[str, FlatTensors] = {}
+        self._backbones: asyncio.Queue[FlatTensors] = asyncio.Queue()
         self._withdrawn: dict[int, threading.Event] = {}  # by attempt
 
     async def run(self) -> None:
@@ -105,6 +106,8 @@ class Session:
 
         self._payloads.pop(header.name, None)
         self._payloads[header.name] = await receive_tensors(read_layout(header), next_chunk, chunk)
+        if header.name == "backbone" and self._backbones.empty():
+            self._backbones.put_nowait(self._payloads.pop(header.name))
 
     def _queue(self, job: Callable[[*Ts], Awaitable[None]], *arguments: *Ts) -> None:
         if self._jobs.qsize() >= _MOST_QUEUED_JOBS:
@@ -117,7 +120,11 @@ class Session:
 
     async def _set_up(self, step: Callable[[], Awaitable[pb.WorkerMessage]]) -> None:
         try:
-            await self._write(await step())
+            answer = await step()
+            if answer.wants_backbone:
+                await self._write(answer)
+                answer = await self._thread.go_on_with(await self._backbones.get())
+            await self._write(answer)
         except Exception as error:
             await self._write(pb.WorkerMessage(failure=self._failure(error, about_data=True)))
             raise

@@ -82,6 +82,11 @@ def describe_device(device: torch.device) -> str:
     return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
 
 
+def has_bf16_instructions() -> bool:
+    """Other CPUs emulate bf16, which is slower than fp32."""
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+
+
 def use_threads(count: int) -> None:
     """Set how many threads torch uses for work that the calling thread starts."""
     torch.get_num_threads()  # on first use a thread takes the count last set by any other

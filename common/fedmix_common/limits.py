@@ -5,7 +5,7 @@ MODEL_BYTES = 8 * 2**30
 POOL_BYTES = 2 * 2**30
 STATE_BYTES = 2 * 2**30  # all that a method keeps, for the coordinator and the clients
 PAYLOAD_BYTES = {
-    **dict.fromkeys(["model", "base", "update", "message"], MODEL_BYTES),
+    **dict.fromkeys(["model", "base", "backbone", "update", "message"], MODEL_BYTES),
     **dict.fromkeys(["pool", "means"], POOL_BYTES),
     **dict.fromkeys(["state", "extras", "scores"], STATE_BYTES),
 }

@@ -4,11 +4,11 @@ import threading
 from collections import deque
 from typing import Self
 
-from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
 from fedmix.monitoring.terminal import draw_status
+from fedmix_common.progress import terminal
 from fedmix_server.progress.status import RunStatus
 
 _PERIOD = 0.5
@@ -24,7 +24,7 @@ class LiveView:
     def __init__(self, rounds: int) -> None:
         self.status = RunStatus(rounds=rounds, waiting_for="PyTorch and the data to load")
         self._lines: deque[str] = deque()
-        self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True)
+        self._live = Live(console=terminal(), auto_refresh=False, transient=True)
         self._closed = threading.Event()
         self._drawer = threading.Thread(target=self._keep_drawing, daemon=True)
 

@@ -54,7 +54,7 @@ class LocalWorkers:
             return
         threads = str(self._plan.threads)
         environment = os.environ | {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
-        for _ in range(self.count):
+        for _ in range(self.count - len(self._processes)):  # tuning keeps the head's workers
             # In a session of its own, a worker leaves Ctrl-C to us. The pipe ends it if we die.
             process = subprocess.Popen(
                 [*_CLIENT, *client_options(self._plan)],

@@ -54,7 +54,7 @@ def ray_workers(
             start = ray.remote(**demand.options)(_work).remote
             invite = secrets.common_invite.read_text(encoding="utf-8")
             plan = replace(worker, device=demand.device)
-            tasks.extend(start(plan, invite, files) for _ in range(count))
+            tasks.extend(start(plan, invite, files) for _ in range(count - len(tasks)))
             for ending in asyncio.as_completed([asyncio.wrap_future(t.future()) for t in tasks]):
                 try:
                     reason = await ending

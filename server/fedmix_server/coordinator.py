@@ -1,6 +1,7 @@
 """The run itself, round by round."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -18,6 +19,7 @@ from fedmix_common.methods.catalogue import make_method
 from fedmix_common.methods.context import ServerContext, Tensors
 from fedmix_common.methods.custom import MethodFile, as_tensors
 from fedmix_common.models import ModelFactory, build_model, mean_shape
+from fedmix_common.models.whole import WholeModel
 from fedmix_common.tasks import Score
 from fedmix_common.tensors.codec import parameter_names, unpack
 from fedmix_common.updates.pipeline import Pipeline
@@ -33,6 +35,8 @@ from fedmix_server.scoring import Scorer
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 from fedmix_server.workers.payloads import ModelPayloads, Payload, for_each
+
+log = logging.getLogger("fedmix")
 
 
 class Coordinator:
@@ -84,8 +88,12 @@ class Coordinator:
         folder.save_choices(experiment, choices.keys())
         self._method = make_method(experiment, method_file)
         model = build_model(experiment, schema, factory)
+        if name := choices.get("model.name"):
+            log.info("The model that suits this data is %s. Set model.name for another.", name)
+        if isinstance(model, WholeModel) and not experiment.model.weights:
+            model.head.load_state_dict(folder.head.weights())
         state, base = start_or_resume(experiment, schema, model, self._method, folder)
-        folder.update(data_schema=schema)
+        folder.save_schema(schema)
 
         def make_model() -> nn.Module:
             another = build_model(experiment, schema, factory)

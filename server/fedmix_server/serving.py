@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fedmix_common.errors import DivergedError, FedmixError, StorageError
 from fedmix_common.experiment import Experiment
 from fedmix_common.methods.custom import MethodFile, tracing_mistakes
 from fedmix_common.models import ModelFactory
+from fedmix_common.pretrained.forms import FindBackbone, for_whole_model
 from fedmix_common.wire.address import Address
 from fedmix_server.coordinator import Coordinator
 from fedmix_server.population.base import Population
@@ -47,6 +48,8 @@ class ServerPlan:
     listen: Address
     fingerprint: str = ""  # of the data that the coordinator holds
     advertise: Address | None = None
+    find_backbone: FindBackbone = lambda takes: None  # in a sites run
+    head: "ServerPlan | None" = None  # the run that comes before tuning; only its data counts
     identity: Identity | None = None  # the user's own certificates
     factory: ModelFactory | None = None
     method_file: MethodFile | None = None
@@ -61,10 +64,36 @@ class ServerPlan:
 
 
 async def serve(plan: ServerPlan) -> None:
-    experiment, folder, secrets = plan.experiment, RunFolder(plan.out), Secrets(plan.secrets)
+    folder = RunFolder(plan.out)
+    expected = expected_sites(plan.experiment, folder)  # before the new quorum is stored
+    with folder.opened(plan.experiment, plan.fingerprint):
+        if plan.head:
+            plan = await _after_head(plan, plan.head, folder)
+        await _serve(plan, folder, expected, is_last=True)
+
+
+async def _after_head(plan: ServerPlan, head: ServerPlan, folder: RunFolder) -> ServerPlan:
+    """The head has a run of its own. Workers then dial again, as after any restart."""
+    experiment, first = head.experiment, folder.head
+    expected = expected_sites(experiment, first)
+    with first.opened(experiment, head.fingerprint):
+        if not first.is_finished(experiment):
+            log.info("First the head is trained, in %s.", first.path)
+            data = replace(plan, experiment=experiment, benchmark=head.benchmark, out=first.path)
+            port = await _serve(
+                replace(data, on_round=head.on_round), first, expected, is_last=False
+            )
+            plan = replace(plan, listen=plan.listen._replace(port=plan.listen.port or port))
+            log.info("The head is trained, and tuning begins.")
+    if not folder.info().data_schema:
+        folder.update(data_schema=for_whole_model(first.schema()))
+    return plan
+
+
+async def _serve(plan: ServerPlan, folder: RunFolder, expected: int, *, is_last: bool) -> int:
+    """Returns the port that workers were told."""
+    experiment, secrets = plan.experiment, Secrets(plan.secrets)
     with ExitStack() as stack:
-        expected = expected_sites(experiment, folder)  # before the new quorum is stored
-        stack.enter_context(folder.opened(experiment, plan.fingerprint))
         identity = plan.identity or secrets.own_identity()
         secrets.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         stack.enter_context(exclusive(secrets.private))
@@ -75,7 +104,7 @@ async def serve(plan: ServerPlan) -> None:
         population: Population = (
             BenchmarkPopulation(experiment, dispatcher, plan.benchmark, plan.settle)
             if plan.benchmark
-            else SitesPopulation(experiment, dispatcher, folder, expected)
+            else SitesPopulation(experiment, dispatcher, folder, expected, plan.find_backbone)
         )
         servicer = Servicer(population, secrets, info.method, _platform_keeper(folder, experiment))
         is_finished = folder.is_finished(experiment)
@@ -96,9 +125,12 @@ async def serve(plan: ServerPlan) -> None:
                     raise
                 folder.end("finished")
                 await dispatcher.compute(plan.on_end, folder)
+                if not is_last:
+                    return address.port
                 secrets.mark_finished(True)
                 dispatcher.say_farewell(None)
             await _release(dispatcher, lambda: servicer.last_arrival + plan.settle)
+            return address.port
 
 
 async def _train(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmix_client.engines.replay.batch_feeder import MOST_BATCHES
+from fedmix_common.devices import has_bf16_instructions
 from fedmix_common.experiment.learning import Train
 from fedmix_common.memory import passes
 from fedmix_common.models.layers import inspecting, multiply_adds
@@ -60,11 +61,6 @@ def takes_channels_last(model: nn.Module) -> bool:
     """It is the faster layout, but a user's own `forward` may `view` the usual one."""
     is_stock = all(type(layer).__module__.startswith("torch.nn.") for layer in model.modules())
     return is_stock and all(own.dim() <= 4 for own in model.parameters())
-
-
-def has_bf16_instructions() -> bool:
-    """Other CPUs emulate bf16, which is slower than fp32."""
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
 def _runs_in_bf16(model: nn.Module, example: Tensor) -> bool:

@@ -5,8 +5,10 @@ import logging
 from fedmix_client.site.ledger import Entry, Match
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.terms import Terms, grouping_for
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.files.raw_dataset import RawDataset
 from fedmix_common.data.names import absent, listed
+from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import RefusedError
 from fedmix_common.experiment import Experiment
 
@@ -23,6 +25,8 @@ def stands(
     """Whether the newest of the `earlier` releases is sent again, rather than replaced."""
     entry = earlier[-1].entry
     changes = " and ".join(_changes(entry, dataset.digest, terms, experiment))
+    # Which backbone the run has is not known yet, so consent covers any.
+    may_differ = entry.layout and (entry.layout.backbone or _may_be_pretrained(dataset, experiment))
     obstacle = _obstacle(entry.terms, terms)
     if earlier[-1].overlap < 0.5:
         obstacle = "most of the records have changed"
@@ -33,7 +37,7 @@ def stands(
     elif earlier[-1].replaced > 0.1 and not obstacle:  # a table's row is known by its label too
         obstacle = "many records have other labels or values now"
     is_spent = any(match.entry.consent_id == policy.consent_id for match in earlier)
-    if (obstacle or changes) and policy.allow_new_release and not is_spent:
+    if (obstacle or changes or may_differ) and policy.allow_new_release and not is_spent:
         return False
     advice = "To consent to a new one, restart with --allow-new-release."
     if obstacle:
@@ -44,6 +48,22 @@ def stands(
     if changes:
         log.warning("This site sends its earlier release, although %s changed. %s", changes, advice)
     return True
+
+
+def is_in_terms_of(layout: DataSchema, backbone: Backbone | None) -> bool:
+    """Whether released means can serve a run on this backbone, or on none."""
+    released, wanted = (each and each.identity for each in (layout.backbone, backbone))
+    if released != wanted:
+        log.warning(
+            "This site sends no means: it has released some for another model, and each release "
+            "tells more. To consent to a new one, restart with --allow-new-release."
+        )
+    return released == wanted
+
+
+def _may_be_pretrained(dataset: RawDataset, experiment: Experiment) -> bool:
+    model = experiment.model
+    return model.is_pretrained or (model.name == "auto" and dataset.inputs.photos)
 
 
 def is_mended(
@@ -71,7 +91,7 @@ def _new_classes(entry: Entry, dataset: RawDataset) -> list[str]:
 
 def _changes(entry: Entry, digest: str, terms: Terms, experiment: Experiment) -> list[str]:
     grouping = grouping_for(experiment, terms.floor)
-    side = entry.layout.input_shape[1] if entry.layout and entry.description.pixels else None
+    side = entry.layout.input_shape[1] if entry.layout and entry.layout.holds_pixels else None
     differs = {
         "the records": entry.digest != digest,
         **{f"the {name}": value != getattr(entry.terms, name) for name, value in terms},
@@ -90,7 +110,7 @@ def _obstacle(old: Terms, new: Terms) -> str | None:
     if new.layout != old.layout:
         return f"its arrays were read as {old.layout}"
     for name, kind in new.columns.items():
-        if name not in old.columns or {kind, old.columns[name]} == {"number", "category"}:
+        if name not in old.columns or len({kind, old.columns[name]} - {"empty"}) > 1:
             return f"column {name!r} was not part of it as a {kind}"
     if new.floor > old.floor:
         return f"its floor was {old.floor} records and is now {new.floor}"

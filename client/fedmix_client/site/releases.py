@@ -11,7 +11,7 @@ from torch import Tensor
 from fedmix_client.means.averaging import draw_groups
 from fedmix_client.means.privacy import private_means, private_names
 from fedmix_client.site import ledger
-from fedmix_client.site.consent import is_mended, stands
+from fedmix_client.site.consent import is_in_terms_of, is_mended, stands
 from fedmix_client.site.ledger import Entry, Match
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release, check_size, exact_means
@@ -24,6 +24,7 @@ from fedmix_client.site.terms import (
     grouping_for,
 )
 from fedmix_common.data.agreement import declared_names
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.description import MAX_DESCRIPTION_BYTES, SiteDescription
 from fedmix_common.data.files import describing
 from fedmix_common.data.files.encoding import encode, split_rows
@@ -34,6 +35,8 @@ from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment import Experiment
+from fedmix_common.pretrained.features import Hardware
+from fedmix_common.pretrained.forms import on_backbone, wanted_by
 from fedmix_common.tasks import task_of
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -47,6 +50,8 @@ _NAMES_EPSILON, _NAMES_DELTA = 0.25, 0.5  # shares of the budget, where classes 
 class Releases:
     entry: Entry
     rows: tuple[Array, Array]  # for training and for testing
+    backbone: Backbone | None = None
+    hardware: Hardware | None = None
 
     def __init__(
         self,
@@ -109,17 +114,19 @@ class Releases:
         return np.random.default_rng(int.from_bytes(hmac.digest(self._secret, message, "sha256")))
 
     def stored(self, schema: DataSchema, *, keep_missing: bool = False) -> Array:
-        if schema.columns:
-            return encode(self._dataset, schema, keep_missing=keep_missing)
+        if schema.columns or schema.backbone:
+            return encode(self._dataset.inputs, schema, self.hardware, keep_missing=keep_missing)
         if (form := (schema.input_shape, schema.deep)) not in self._decoded:
-            self._decoded = {form: encode(self._dataset, schema)}
+            self._decoded = {form: encode(self._dataset.inputs, schema)}
         return self._decoded[form]
 
-    def release(self) -> Release:
+    def release(self) -> Release | None:
+        """None if the release is in another model's terms."""
         with ledger.locked():
             self.entry, means = ledger.reread(self.entry)
             if means is not None and self.entry.layout:
-                return Release(self.entry.layout, means)
+                is_usable = is_in_terms_of(self.entry.layout, self.backbone)
+                return Release(self.entry.layout, means) if is_usable else None
             entry = self._with_grouping()
             release = self._new_release(entry)
             self._save(entry.model_copy(update={"layout": release.layout}), release.means)
@@ -180,14 +187,15 @@ class Releases:
         if terms.budget:
             site = self._within_budget(site, terms, generation)
         elif site.kind != "text":
-            layout = describing.own_schema(site, data)
-            x = self.stored(layout, keep_missing=True)
-            scales = describing.measure(x, train, terms.floor)
-            site = describing.with_scales(site, [describing.rounded(scale) for scale in scales])
             target = describing.measure_label(self._dataset.known_labels, train, terms.floor)
             site = site.model_copy(update={"target": describing.rounded(target)})
-            if fits_model_to_data(self._experiment):
-                site = describing.with_bins(site, layout, x, train, terms.floor)
+            if not (site.pixels and wanted_by([site], self._experiment)):  # it has its own scales
+                layout = describing.own_schema(site, data)
+                x = self.stored(layout, keep_missing=True)
+                scales = describing.measure(x, train, terms.floor)
+                site = describing.with_scales(site, [describing.rounded(each) for each in scales])
+                if fits_model_to_data(self._experiment):
+                    site = describing.with_bins(site, layout, x, train, terms.floor)
         if len(site.model_dump_json().encode()) > MAX_DESCRIPTION_BYTES:
             raise InputError("The data has too many columns, classes or categories to describe.")
         return Entry(
@@ -240,6 +248,7 @@ class Releases:
         layout = describing.own_schema(
             entry.description, self._experiment.data, declared=bool(budget)
         )
+        layout = on_backbone(layout, self.backbone, tuned=False)
         check_size(len(groups), layout)
         named, train, wider = task_of(layout).outputs, self.rows[0], layout
         y = self._dataset.known_labels.targets(layout)

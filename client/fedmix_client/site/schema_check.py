@@ -9,6 +9,7 @@ from fedmix_common.data.quantiles import LEVELS, MAX_INPUTS
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment.data import MAX_CLASSES, MAX_IMAGE_SIDE, MAX_VALUE, Data
+from fedmix_common.pretrained.forms import for_whole_model, on_backbone
 
 
 def check_fit(site: SiteDescription, schema: DataSchema, data: Data) -> None:
@@ -16,11 +17,12 @@ def check_fit(site: SiteDescription, schema: DataSchema, data: Data) -> None:
     if bool(schema.target) != (site.task == "regression"):
         raise RefusedError(f"The coordinator's data schema is not for {site.task}.")
     if site.pixels:
-        fits = schema.holds_pixels
+        fits = for_whole_model(schema).holds_pixels
     elif site.columns:
         fits = bool(schema.columns)
     else:
         fits = (site.kind, site.shape, ()) == (schema.kind, schema.input_shape, schema.columns)
+        fits &= not schema.backbone
     if not fits:
         raise InputError(f"This site holds {site.summary}, but the run is on {schema.summary}.")
     if data.spellings == "different" and (
@@ -50,8 +52,17 @@ def _check_limits(schema: DataSchema) -> None:
         and (schema.kind != "image" or len(shape) == 3)
         and (not schema.holds_pixels or (shape[0] in (1, 3) and max(shape) <= MAX_IMAGE_SIDE))
     )
-    if not (is_sound and _are_quantiles_sound(schema)):
+    if not (is_sound and _are_quantiles_sound(schema) and _is_backbone_sound(schema)):
         raise RefusedError("The coordinator's data schema is malformed or past a site's limits.")
+
+
+def _is_backbone_sound(schema: DataSchema) -> bool:
+    has_text = any(column.is_text for column in schema.columns)
+    if not schema.backbone:
+        return not (has_text or schema.tuned)
+    takes = "text" if has_text else None if schema.columns else "images"
+    in_its_form = on_backbone(schema, schema.backbone, tuned=schema.tuned)
+    return schema.backbone.takes == takes and schema == in_its_form
 
 
 def _is_label_sound(schema: DataSchema) -> bool:
@@ -86,6 +97,10 @@ def _check_columns(site: SiteDescription, schema: DataSchema, data: Data) -> Non
         raise InputError(f"This site has columns that the run lacks: {listed(extra)}. Remove them.")
     for key, column in theirs.items():
         kind, own = "number" if column.categories is None else "category", ours[key]
+        if column.is_text:
+            if own.kind == "number":
+                raise InputError(f"Column {own.name!r} is a number here, but text in the run.")
+            continue
         if own.kind not in (kind, "empty"):
             raise InputError(f"Column {own.name!r} is a {own.kind} here, but a {kind} in the run.")
         unknown = absent(own.categories, column.categories or (), data.spellings)

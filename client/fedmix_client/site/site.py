@@ -20,6 +20,7 @@ from fedmix_client.site.terms import (
     check_grouping,
     check_hidden_means,
 )
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files import DataSource
 from fedmix_common.data.files.raw_dataset import Array, Request
@@ -32,6 +33,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import WINDOW
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
+from fedmix_common.pretrained.features import Hardware
 from fedmix_common.tasks import task_of
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -78,13 +80,19 @@ class Site:
         return self._releases.entry.terms
 
     def describe(self) -> SiteDescription:
-        return self._releases.entry.description
+        photos = self._dataset.inputs.photos  # a ledger from 0.1.0 does not say
+        return self._releases.entry.description.model_copy(update={"photos": photos})
+
+    def use(self, backbone: Backbone | None, hardware: Hardware | None = None) -> None:
+        """Make the means of this backbone's features."""
+        self._releases.backbone, self._releases.hardware = backbone, hardware or Hardware()
 
     def marks(self, salt: str) -> pb.Marks:
         return self._releases.marks(salt)
 
-    def prepare(self, schema: DataSchema) -> None:
+    def prepare(self, schema: DataSchema, hardware: Hardware | None = None) -> None:
         check_fit(self.describe(), schema, self._experiment.data)
+        self.use(schema.backbone, hardware)
         self._check_classes(schema)
         labels, (train, test) = self._dataset.known_labels, self._releases.rows
         y = labels.among(schema.classes)

@@ -63,7 +63,7 @@ def _layout_and_scales(sites: _Sites, experiment: Experiment) -> DataSchema:
     bounds = input_bounds(first, data)
     columns, scales = _columns(sites, data)
     shape = (sum(column.width for column in columns),) if columns else _shape(sites, data)
-    if not 0 < math.prod(shape) <= MAX_INPUT_VALUES:
+    if not 0 < math.prod(shape) + sum(column.is_text for column in columns) <= MAX_INPUT_VALUES:
         raise InputError(f"An input has {math.prod(shape)} values; use 1 to {MAX_INPUT_VALUES}.")
     if not columns:
         # A grey site's single channel counts for each channel of a colour run.
@@ -211,6 +211,9 @@ def _columns(sites: _Sites, data: Data) -> tuple[tuple[Column, ...], list[Scale]
                 f"Column {name!r} is at {listed(parts)} but not at {listed(sorted(lacking))}. "
                 "Give it the same name everywhere, or list it in data.ignore."
             )
+        if any(part.kind == "text" for part in parts.values()):  # a small site cannot tell
+            columns.append(Column(name=name, categories=(), text=0))
+            continue
         categories = _categories(name, parts, data)
         bounds = declared_bounds(data, name) if categories is None else None
         columns.append(Column(name=name, categories=categories, bounds=bounds))

@@ -21,6 +21,8 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.indices import LONGEST_CLIENT_NAME
+from fedmix_common.pretrained.features import Hardware
+from fedmix_common.pretrained.forms import FindBackbone
 from fedmix_common.seeds import random_for
 
 log = logging.getLogger("fedmix")
@@ -28,13 +30,18 @@ log = logging.getLogger("fedmix")
 _Rows = dict[str, np.ndarray]  # by client, ascending rows of a corpus
 
 
-def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
+def load_benchmark(
+    experiment: Experiment,
+    path: Path | None,
+    find_backbone: FindBackbone = lambda takes: None,
+    hardware: Hardware | None = None,
+) -> Benchmark:
     """Read and split the data at `path`, or download a public set if there is no path.
 
     `experiment.data.path` is never opened here: a worker takes paths only from its owner.
     """
     data, partition, seed = experiment.data, experiment.partition, experiment.partition_seed
-    corpus = _read(experiment, path)
+    corpus = _read(experiment, path, find_backbone, hardware or Hardware())
     listed = _listed(corpus, experiment) if partition.kind == "file" else {}
     if partition.kind == "natural":
         corpus = _of_owners(corpus, _drawn_owners(corpus, experiment))
@@ -62,7 +69,7 @@ def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
         own_tests = {"pooled": _joined(own_tests)} if own_tests else {}
     clients, held_out = _subsets(corpus, rows), _subsets(corpus, own_tests)
     schema = _with_statistics(corpus, _joined(rows))
-    if experiment.is_own_data and fits_model_to_data(experiment):
+    if schema.backbone or (experiment.is_own_data and fits_model_to_data(experiment)):
         schema = schema.model_copy(update={"records": records})
     parts = [*clients.items(), ("", test_set), *held_out.items()]
     if experiment.stopping.holdout:
@@ -72,13 +79,20 @@ def load_benchmark(experiment: Experiment, path: Path | None) -> Benchmark:
     return Benchmark(schema, clients, test_set, validation, held_out, fingerprint, indices)
 
 
-def _read(experiment: Experiment, path: Path | None) -> Corpus:
+def _read(
+    experiment: Experiment, path: Path | None, find_backbone: FindBackbone, hardware: Hardware
+) -> Corpus:
     if experiment.is_sites_run:
         raise InputError("In a sites run each site brings its own records: give --data.")
     if path is not None and not path.exists():
         raise InputError(f"{path} does not exist. Check data.path, or a worker's --benchmark-data.")
     if experiment.data.source != "files":
-        return read_public(experiment, path)
+        corpus = read_public(experiment, path)
+        if backbone := find_backbone("images" if experiment.model.is_pretrained else None):
+            from fedmix_common.data.files.splitting import public_on_backbone
+
+            return public_on_backbone(corpus, experiment, backbone, hardware)
+        return corpus
     if path is None:
         raise InputError(
             'data.source = "files" needs the files: set data.path, '
@@ -86,7 +100,7 @@ def _read(experiment: Experiment, path: Path | None) -> Corpus:
         )
     from fedmix_common.data.files import read_for_benchmark
 
-    return read_for_benchmark(experiment, path)
+    return read_for_benchmark(experiment, path, find_backbone, hardware)
 
 
 def _listed(corpus: Corpus, experiment: Experiment) -> _Rows:
@@ -249,6 +263,7 @@ def _with_statistics(corpus: Corpus, rows: np.ndarray) -> DataSchema:
 
 def _fingerprint(digest: str, schema: DataSchema, parts: list[tuple[str, Subset]]) -> str:
     hashed = hashlib.sha256(f"{digest}/{schema.input_shape}/{schema.classes}".encode())
+    hashed.update(schema.backbone.identity.encode() if schema.backbone else b"")
     for name, subset in parts:
         hashed.update(f"/{name}/{len(subset)}/".encode())
         hashed.update(subset.rows.numpy().astype("<i8").tobytes())

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedmix_common.errors import InputError, StorageError
 from fedmix_common.storage import cache_dir
 
-_VERSION = 3  # raise it when a reader's output changes
+_VERSION = 4  # raise it when a reader's output changes
 
 
 def cached_arrays(key: str, build: Callable[[Path], None]) -> Path:

@@ -28,7 +28,7 @@ class _Message(BaseModel):
 
 class ColumnDescription(_Message):
     name: _Name
-    kind: Literal["number", "category", "empty"]
+    kind: Literal["number", "category", "text", "empty"]
     categories: tuple[_Name, ...] = Field((), max_length=MAX_CATEGORIES)
     scale: Scale | None = None
 
@@ -39,6 +39,7 @@ class SiteDescription(_Message):
     shape: tuple[Annotated[int, Field(ge=1)], ...] = Field((), max_length=8)  # none for a table
     pixels: bool = False  # images with values from 0 to 255, which can be resized
     deep: bool = False  # 16-bit images with levels that 8 bits would lose
+    photos: bool = False  # images that are large enough for a pretrained model
     records: int = Field(ge=1, le=10**9)  # those that the site trains on
     classes: tuple[_Name, ...] = Field((), max_length=MAX_CLASSES)
     scales: tuple[Scale, ...] = ()  # one for each entry of an input's first axis, or none

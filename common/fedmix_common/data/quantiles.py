@@ -6,7 +6,6 @@ from statistics import NormalDist
 import numpy as np
 
 from fedmix_common.experiment import Experiment
-from fedmix_common.experiment.learning import TABLE_MODELS
 
 MAX_INPUTS = 256  # numeric ones; wider data gets no quantiles
 MAX_BINS = 64
@@ -16,7 +15,7 @@ _NORMAL = [NormalDist().inv_cdf((index + 0.5) / MAX_BINS) for index in range(MAX
 
 def fits_model_to_data(experiment: Experiment) -> bool:
     """Whether the model may use the schema's `quantiles` and `records`."""
-    return experiment.model.name in ("auto", *TABLE_MODELS)
+    return experiment.model.follows_data
 
 
 def exact_quantiles(values: np.ndarray) -> tuple[float, ...]:

@@ -1,30 +1,47 @@
 """What a run's inputs and labels mean. It is stored with the run and sent to every worker."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.devices import to_device
 from fedmix_common.errors import InputError
 
 PIXEL_BOUNDS = (0.0, 255.0)
+FEATURE_BOUNDS = (-4.0, 4.0)  # they have a mean square of 1
 UNNAMED_INPUTS, UNNAMED_LABEL = "x", "y"  # what settings call them, outside tables
 
 
 class Column(BaseModel):
-    """A table's column: one input for a number, or one input for each of its categories."""
+    """A table's column: one input for a number, one for each category, or many for a text."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     name: str
     categories: tuple[str, ...] | None = None  # None for a number
     bounds: tuple[float, float] | None = None
+    # For free text, which has no categories: its features or tokens, or 0 without a backbone.
+    text: int | None = Field(None, ge=0)
+
+    @property
+    def is_text(self) -> bool:
+        return self.text is not None
+
+    @property
+    def values(self) -> Sequence[str | None]:
+        """What each of its inputs stands for."""
+        if self.text is not None:
+            return [f"#{index}" for index in range(self.text)]
+        return [None] if self.categories is None else self.categories
 
     @property
     def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+        return len(self.values) if self.text is None else self.text
 
 
 class DataSchema(BaseModel):
@@ -52,6 +69,9 @@ class DataSchema(BaseModel):
     quantiles: tuple[tuple[float, ...], ...] = ()
     # For training and validation, in all; of users' own data only.
     records: int | None = None
+    # A pretrained model. The inputs are its features, or if it is `tuned`, its pixels or tokens.
+    backbone: Backbone | None = None
+    tuned: bool = False
 
     @property
     def holds_pixels(self) -> bool:
@@ -60,23 +80,27 @@ class DataSchema(BaseModel):
 
     @property
     def summary(self) -> str:
+        if self.backbone and not self.columns:
+            return f"images, for {self.backbone.name}"
         return "a table" if self.columns else f"{self.kind}s of shape {self.input_shape}"
 
     @property
     def features(self) -> list[tuple[str, str | None]]:
         """The column behind each input of a table, and its category unless it is a number."""
-        return [
-            (column.name, category)
-            for column in self.columns
-            for category in ([None] if column.categories is None else column.categories)
-        ]
+        return [(column.name, value) for column in self.columns for value in column.values]
+
+    def places(self) -> list[tuple[Column, slice]]:
+        """Where each column is among a table's inputs."""
+        ends = accumulate(column.width for column in self.columns)
+        pairs = zip(self.columns, ends, strict=True)
+        return [(column, slice(end - column.width, end)) for column, end in pairs]
 
     @property
     def numeric_inputs(self) -> list[int]:
         """The inputs of a table or a vector that stand for no category."""
         if self.columns:
             return [index for index, (_, value) in enumerate(self.features) if value is None]
-        is_vector = self.kind == "array" and len(self.input_shape) == 1
+        is_vector = self.kind == "array" and len(self.input_shape) == 1 and not self.backbone
         return list(range(self.input_shape[0])) if is_vector else []
 
     def standardise(self, x: Tensor) -> Tensor:
@@ -118,5 +142,5 @@ class DataSchema(BaseModel):
                     f"A privacy budget needs limits on column {column.name!r} that are declared "
                     "in advance. Add its [LOWEST, HIGHEST] to data.bounds in the experiment."
                 )
-            limits += [bounds] * column.width
+            limits += [FEATURE_BOUNDS if column.is_text else bounds] * column.width
         return limits

@@ -9,18 +9,22 @@ from fedmix_common.experiment.schema import Experiment
 if TYPE_CHECKING:
     from fedmix_common.data.schema import DataSchema
 
+_HEAD_DECAY = 2.0  # over the records
+_HEAD_ROUNDS = {"rounds": 100}
+_BEFORE_TUNING_TOO = (
+    *("seed", "clients_per_round", "data.", "partition.", "model.name", "sites.", "personal."),
+    *("stopping.holdout", "aggregate.rule", "aggregate.trim", "aggregate.clip"),
+)
+
 
 def choices_for(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
     """A value for each key that the experiment leaves open. Workers work out the same."""
     name, keys = experiment.model.name, experiment.open_keys()
     chosen = {key: experiment.value(key) for key in keys}
     if name == "auto":
-        is_table = schema.kind == "array" and len(schema.input_shape) == 1
-        is_table &= experiment.method.layer is None  # the layer is one of the mlp's
-        name = "table" if is_table else "lstm" if schema.kind == "text" else "mlp"
-        chosen["model.name"] = name
-    if name in TABLE_MODELS:
-        chosen |= {key: own for key, own in _for_tables(experiment, schema).items() if key in keys}
+        chosen["model.name"] = name = _model_for(experiment, schema)
+    if name in TABLE_MODELS or schema.backbone:
+        chosen |= {key: own for key, own in _for_vectors(experiment, schema).items() if key in keys}
     return {key: value for key, value in chosen.items() if value is not None}
 
 
@@ -28,7 +32,30 @@ def with_choices(experiment: Experiment, choices: dict[str, Any]) -> Experiment:
     return from_keys(experiment.given() | choices) if choices else experiment
 
 
-def _for_tables(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
+def for_head(experiment: Experiment) -> Experiment:
+    """What comes before tuning: an untrained head's gradients would only harm the backbone."""
+    kept = {
+        key: value
+        for key, value in experiment.given().items()
+        if key.startswith(_BEFORE_TUNING_TOO)
+    }
+    return from_keys(kept | {"method.name": "fedavg", "sites.compare": False} | _HEAD_ROUNDS)
+
+
+def _model_for(experiment: Experiment, schema: "DataSchema") -> str:
+    if schema.backbone:
+        return f"hf:{schema.backbone.name}"
+    if schema.kind == "text":
+        return "lstm"
+    if experiment.method.layer is not None:  # it is one of the mlp's
+        return "mlp"
+    if schema.kind == "image":
+        return "mlp" if experiment.model.weights else "cnn"
+    return "table" if len(schema.input_shape) == 1 else "mlp"
+
+
+def _for_vectors(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
+    """For a table's columns, or a backbone's features."""
     keys, means = experiment.open_keys(), experiment.means
     values: dict[str, Any] = {
         "train.weight_decay": _weight_decay(schema.records or 10_000),
@@ -36,6 +63,8 @@ def _for_tables(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
         "method.lam": 0.005,
         "sites.compare": True,
     }
+    if schema.backbone and all(column.is_text for column in schema.columns):
+        values["train.weight_decay"] = _HEAD_DECAY / (schema.records or 10_000)
     if experiment.train.optimiser == "sgd":
         values["train.lr"] = 0.05
     if "train.epochs" in keys or experiment.train.steps:

@@ -11,6 +11,7 @@ _BENCHMARK = Only("data.source", "digits", *_STORED_SETS, "files")
 _OWN_FILES = Only("data.source", "files", "sites")
 
 MAX_IMAGE_SIDE = 1024
+TINY_SIDE = 64  # up to which an image is no photo, and gets no pretrained model unasked
 MAX_CLASSES = 10_000
 MAX_VALUE = 1e30  # leaves room for sums in float32
 
@@ -70,8 +71,11 @@ class Data(Section):
     """The column that says which client owns a row."""
     ignore: Annotated[list[str] | None, _OWN_FILES] = None
     """Columns of a table that are not inputs, such as identifiers."""
+    text: Annotated[list[str] | None, _OWN_FILES] = None
+    """Columns of free text, such as messages. Those that read as sentences need no listing."""
     image_size: Annotated[int | None, _OWN_FILES] = Field(None, ge=4, le=MAX_IMAGE_SIDE)
-    """Resize images to a square of this side. By default, only large or mixed sizes are resized."""
+    """Resize images to a square of this side. By default a pretrained model has its own, and
+    for others only large or mixed sizes are resized."""
     classes: Annotated[_Names | None, _OWN_FILES] = None
     """The names of all classes, in the model's order. By default they come from the data."""
     categories: Annotated[dict[str, _Names] | None, _OWN_FILES] = None

@@ -18,21 +18,42 @@ TABLE_MODELS = ("table", "linear")
 _MODELS = ("auto", *TABLE_MODELS, "mlp", "cnn", "lenet5", "lenet-small", "vgg", "lstm")
 _WITH_MEANS = Only("method.name", *MEAN_METHODS, "custom")
 _MIXING = Only("method.name", *MIXING_METHODS)
+_PRETRAINED = Only("model.name", "auto", "hf:REPO")
 
 
 class Model(Section):
-    name: str = Field("mlp", pattern=rf"^({'|'.join(_MODELS)}|custom|.+:[A-Za-z_]\w*)$")
-    """auto, table, linear, mlp, cnn, lenet5, lenet-small, vgg, lstm, `torchvision:NAME` or a
-    factory `FILE.py:NAME`. For your own data the default is auto."""
+    name: str = Field("mlp", pattern=rf"^({'|'.join(_MODELS)}|custom|hf:.+|.+:[A-Za-z_]\w*)$")
+    """auto, table, linear, mlp, cnn, lenet5, lenet-small, vgg, lstm, `torchvision:NAME`, a
+    pretrained `hf:REPO` or `hf:./FOLDER`, or a factory `FILE.py:NAME`. For your own data the
+    default is auto."""
+    tune: Annotated[Literal["head", "lora", "all"], _PRETRAINED] = "head"
+    """What is trained of a pretrained model: a new head, and after that LoRA's adapters or all."""
     weights: str | None = None
     """Initial weights: a safetensors file, or a `state_dict` in a `.pth` or `.pt` file."""
 
     @property
     def is_custom(self) -> bool:
         """Whether building it runs a user's code, which a worker takes only from its owner."""
-        return self.name == "custom" or (
-            ":" in self.name and self.name.rpartition(":")[0] != "torchvision"
-        )
+        is_factory = ":" in self.name and self.name.rpartition(":")[0] != "torchvision"
+        return self.name == "custom" or (is_factory and not self.is_pretrained)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.name.startswith("hf:")
+
+    @property
+    def source(self) -> str:
+        """A pretrained model's repository or folder."""
+        return self.name.removeprefix("hf:")
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.tune != "head"
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether the data decides its shape and its training."""
+        return self.name in ("auto", *TABLE_MODELS) or self.is_pretrained
 
 
 class Method(Section):

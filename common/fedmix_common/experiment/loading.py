@@ -45,7 +45,7 @@ def load_experiment(
     outdated |= {key for key in inherited if _applies(key, inherited) and not _applies(key, merged)}
     if origin.preset == "demo" and merged.get("data.source") in ("files", "sites"):
         outdated |= origin.keys  # they suit the digits, and come with any command without a file
-    if merged.get("train.optimiser") == "adamw":
+    if merged.get("train.optimiser") == "adamw" or merged.get("model.tune", "head") != "head":
         outdated |= origin.keys & {"train.lr"}  # a preset's rate is SGD's
     kept = {key: value for key, value in inherited.items() if key not in outdated}
     experiment = from_keys(_with_indices(kept | settings))
@@ -119,6 +119,13 @@ def anchor_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         file, _, name = str(values.get(key, "")).rpartition(":")
         if file.endswith(".py"):
             anchored[key] = f"{absolute(file)}:{name}"
+    kind, _, source = str(values.get("model.name", "")).partition(":")
+    if (
+        kind == "hf"
+        and source
+        and (source[0] in "./~" or (folder / source / "config.json").exists())
+    ):
+        anchored["model.name"] = f"hf:{absolute(source)}"
     return anchored
 
 

@@ -11,7 +11,7 @@ from fedmix_common.experiment.data import Data
 from fedmix_common.experiment.indices import label_of
 from fedmix_common.experiment.learning import (
     MEAN_METHODS,
-    TABLE_MODELS,
+    MIXING_METHODS,
     Means,
     Method,
     Model,
@@ -37,6 +37,15 @@ OPEN_KEYS = (
 )
 _OWN_DATA = {"model.name": "auto", "stopping.holdout": 0.15}
 _UNTIL_NO_BETTER = {"rounds": 300, "stopping.patience": 30}
+_TUNING = {
+    "rounds": 20,
+    "method.name": "fedavg",
+    "train.optimiser": "adamw",
+    "train.batch_size": 16,
+    "train.engine": "eager",
+}
+_TUNING_RATES = {"lora": 3e-4, "all": 1e-5}
+_TUNING_STEPS = 5
 _REHEARSAL_WEIGHT = 0.1
 _REHEARSAL_GROUPS = {"means.group_size": 10, "means.grouping": "class"}
 
@@ -104,7 +113,7 @@ class Experiment(Section):
 
     def open_keys(self) -> list[str]:
         """Those that the model has yet to choose."""
-        if self.model.name not in ("auto", *TABLE_MODELS):
+        if not self.model.follows_data or self.model.is_tuned:
             return []
         return [key for key in OPEN_KEYS if not (self._was_set(key) or self.unmet_condition(key))]
 
@@ -174,13 +183,20 @@ class Experiment(Section):
             if self.stopping.holdout and not self._was_set("rounds"):
                 for key, value in _UNTIL_NO_BETTER.items():
                     self._default(key, value)
+        if self.model.is_tuned:
+            for key, value in _TUNING.items():
+                self._default(key, value)
+            if not self._was_set("train.epochs"):
+                self._default("train.steps", _TUNING_STEPS)
+            if self.method.name in MIXING_METHODS:
+                self._default("method.layer", "features")
         if self.method.name == "fedprox":
             self._default("method.mu", 0.1)
         if self.method.is_custom and self.is_sites_run:
             self._default("means.source", "none")  # means leave a site only if they are asked for
         if self.train.optimiser == "adamw":
-            self._default("train.lr", 0.001)
-        if self.recipe == "tuned":
+            self._default("train.lr", _TUNING_RATES.get(self.model.tune, 0.001))
+        if self.recipe == "tuned" and not self.model.is_tuned:
             for key, value in _TUNED.items():
                 self._default(key, value)
             if self._rehearses_unasked():

@@ -31,7 +31,9 @@ class Only:
         self.values = values
 
     def allows(self, value: object) -> bool:
-        """`custom` stands for any `FILE.py:NAME`."""
+        """`custom` stands for any `FILE.py:NAME`, and `hf:REPO` for any pretrained model."""
+        if str(value).startswith("hf:"):
+            return "hf:REPO" in self.values
         return ("custom" if ":" in str(value) else value) in self.values
 
     def __str__(self) -> str:

@@ -10,10 +10,12 @@ from fedmix_common.experiment.auto import choices_for, with_choices
 from fedmix_common.experiment.learning import MIXING_METHODS, TABLE_MODELS
 from fedmix_common.models.derivative import lacks_derivative, warn_of_no_derivative
 from fedmix_common.models.factories import ModelFactory, resolve_factory
+from fedmix_common.models.head import Head
 from fedmix_common.models.layers import example_batch, inspecting, mixable_layers, token_embedding
 from fedmix_common.models.outputs import as_logits
 from fedmix_common.models.table import TableModel
 from fedmix_common.models.weights import load_weights
+from fedmix_common.models.whole import WholeModel
 from fedmix_common.seeds import derive_seed, seeded_torch
 from fedmix_common.tasks import task_of
 
@@ -33,7 +35,9 @@ def build_model(
         if (name == "lstm") != (schema.kind == "text"):
             advice = "lstm" if schema.kind == "text" else "mlp"
             raise InputError(f"{name} does not fit {schema.kind} data. Try model.name = {advice}.")
-        factory = _table_factory(schema, name) if name in TABLE_MODELS else resolve_factory(name)
+        factory = _own_factory(experiment, schema)
+    if experiment.train.augment and schema.backbone and not schema.tuned:
+        raise InputError("A head's features are computed once, so train.augment needs model.tune.")
     if experiment.train.augment and schema.kind != "image":
         raise InputError(f"train.augment crops and flips images, but this is {schema.kind} data.")
     if experiment.means.rehearse and schema.kind == "text":
@@ -55,8 +59,17 @@ def build_model(
     return model
 
 
-def _table_factory(schema: DataSchema, name: str) -> ModelFactory:
-    return lambda _shape, outputs: TableModel(schema, outputs, is_linear=name == "linear")
+def _own_factory(experiment: Experiment, schema: DataSchema) -> ModelFactory:
+    name = experiment.model.name
+    if schema.tuned:
+        return lambda _shape, outputs: WholeModel(schema, outputs, experiment.model.tune)
+    if schema.backbone:
+        return lambda _shape, outputs: Head(schema, outputs)
+    if name in TABLE_MODELS:
+        return lambda _shape, outputs: TableModel(schema, outputs, is_linear=name == "linear")
+    if experiment.model.is_pretrained:
+        raise InputError("The experiment names a pretrained model, but the data's schema has none.")
+    return resolve_factory(name)
 
 
 def _check_logits(model: object, name: str, schema: DataSchema) -> None:

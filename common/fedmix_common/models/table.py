@@ -81,12 +81,12 @@ class TableModel(nn.Module):
         self._scale, quantiles = (_LINEAR, []) if is_linear else (scale, _quantiles(schema))
         self.ramps = Ramps(schema, quantiles, self._scale.raw)
         features = len(self.ramps.sources)
-        self.linear, self.network = _zeroed(nn.Linear(features, outputs)), None
+        self.linear, self.network = zeroed(nn.Linear(features, outputs)), None
         if not is_linear:
             first, second = nn.Linear(features, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
             for layer in (first, second):
                 nn.init.kaiming_uniform_(layer.weight)
-            head = _zeroed(nn.Linear(_WIDTH, outputs))
+            head = zeroed(nn.Linear(_WIDTH, outputs))
             self.network = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), head)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def _quantiles(schema: DataSchema) -> list[np.ndarray]:
     return [(np.array(points[::stride]) - mean) / std for points, mean, std in scales]
 
 
-def _zeroed(layer: nn.Linear) -> nn.Linear:
+def zeroed(layer: nn.Linear) -> nn.Linear:
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer

@@ -29,6 +29,8 @@ def _without_paths(experiment: Experiment) -> dict[str, Any]:
         values.pop(key, None)
     if experiment.model.is_custom:
         values["model.name"] = "custom"
+    if experiment.model.is_pretrained:  # workers know it by its hash
+        values["model.name"] = "hf:pretrained"
     if experiment.method.is_custom:
         values["method.name"] = "custom"
     return values

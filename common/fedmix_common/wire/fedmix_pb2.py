@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64mix_common/wire/fedmix.proto\x12\tfedmix.v2\"\xf0\x01\n\rWorkerMessage\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.fedmix.v2.HelloH\x00\x12\x15\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x12!\n\x05ready\x18\x03 \x01(\x0b\x32\x10.fedmix.v2.ReadyH\x00\x12#\n\x06result\x18\x04 \x01(\x0b\x32\x11.fedmix.v2.ResultH\x00\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x12.fedmix.v2.FailureH\x00\x12\r\n\x05\x63hunk\x18\x06 \x01(\x0c\x12\x1f\n\x05marks\x18\x07 \x01(\x0b\x32\x10.fedmix.v2.MarksB\x06\n\x04\x62ody\"?\n\x05Marks\x12\x0f\n\x07records\x18\x01 \x03(\t\x12\x0f\n\x07holdout\x18\x02 \x01(\t\x12\x14\n\x0cis_first_run\x18\x03 \x01(\x08\"\xf6\x01\n\x12\x43oordinatorMessage\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.fedmix.v2.WelcomeH\x00\x12\x10\n\x06schema\x18\x02 \x01(\tH\x00\x12%\n\x07payload\x18\x03 \x01(\x0b\x32\x12.fedmix.v2.PayloadH\x00\x12\x1f\n\x04task\x18\x05 \x01(\x0b\x32\x0f.fedmix.v2.TaskH\x00\x12#\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x11.fedmix.v2.TaskIdH\x00\x12#\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x11.fedmix.v2.FinishH\x00\x12\r\n\x05\x63hunk\x18\x08 \x01(\x0c\x42\x06\n\x04\x62ody\"?\n\x07Payload\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x07tensors\x18\x02 \x03(\x0b\x32\x15.fedmix.v2.TensorSpec\"8\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"c\n\x05Hello\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08site_key\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x11\n\x04slot\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_slot\"I\n\x07Welcome\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x12\n\nexperiment\x18\x03 \x01(\t\x12\x0e\n\x06method\x18\x04 \x01(\t\"]\n\x05Ready\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07records\x18\x02 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08platform\x18\x04 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x05 \x01(\t\"5\n\x06TaskId\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x04\"\xee\x01\n\x04Task\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v2.TaskId\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.fedmix.v2.Task.Kind\x12\x0f\n\x07\x63lients\x18\x03 \x03(\t\x12\x14\n\x0chost_workers\x18\x04 \x01(\r\x12\x10\n\x08payloads\x18\x05 \x03(\t\x12\x0c\n\x04\x62\x61se\x18\x06 \x01(\t\"\\\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05MEANS\x10\x01\x12\t\n\x05TRAIN\x10\x02\x12\x0c\n\x08\x45VALUATE\x10\x03\x12\r\n\tFINE_TUNE\x10\x04\x12\x0b\n\x07\x43OMPARE\x10\x05\"{\n\x06Result\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v2.TaskId\x12$\n\x08payloads\x18\x02 \x03(\x0b\x32\x12.fedmix.v2.Payload\x12\x0f\n\x07records\x18\x03 \x01(\x04\x12\x0c\n\x04loss\x18\x04 \x01(\x01\x12\r\n\x05means\x18\x06 \x03(\r\"L\n\x07\x46\x61ilure\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v2.TaskId\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\texit_code\x18\x03 \x01(\r\",\n\x06\x46inish\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t2R\n\x0b\x43oordinator\x12\x43\n\x04Work\x12\x18.fedmix.v2.WorkerMessage\x1a\x1d.fedmix.v2.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64mix_common/wire/fedmix.proto\x12\tfedmix.v2\"\x8a\x02\n\rWorkerMessage\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.fedmix.v2.HelloH\x00\x12\x15\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x12!\n\x05ready\x18\x03 \x01(\x0b\x32\x10.fedmix.v2.ReadyH\x00\x12#\n\x06result\x18\x04 \x01(\x0b\x32\x11.fedmix.v2.ResultH\x00\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x12.fedmix.v2.FailureH\x00\x12\x18\n\x0ewants_backbone\x18\x14 \x01(\x08H\x00\x12\r\n\x05\x63hunk\x18\x06 \x01(\x0c\x12\x1f\n\x05marks\x18\x07 \x01(\x0b\x32\x10.fedmix.v2.MarksB\x06\n\x04\x62ody\"?\n\x05Marks\x12\x0f\n\x07records\x18\x01 \x03(\t\x12\x0f\n\x07holdout\x18\x02 \x01(\t\x12\x14\n\x0cis_first_run\x18\x03 \x01(\x08\"\xf6\x01\n\x12\x43oordinatorMessage\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.fedmix.v2.WelcomeH\x00\x12\x10\n\x06schema\x18\x02 \x01(\tH\x00\x12%\n\x07payload\x18\x03 \x01(\x0b\x32\x12.fedmix.v2.PayloadH\x00\x12\x1f\n\x04task\x18\x05 \x01(\x0b\x32\x0f.fedmix.v2.TaskH\x00\x12#\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x11.fedmix.v2.TaskIdH\x00\x12#\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x11.fedmix.v2.FinishH\x00\x12\r\n\x05\x63hunk\x18\x08 \x01(\x0c\x42\x06\n\x04\x62ody\"?\n\x07Payload\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x07tensors\x18\x02 \x03(\x0b\x32\x15.fedmix.v2.TensorSpec\"8\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"c\n\x05Hello\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08site_key\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x11\n\x04slot\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_slot\"[\n\x07Welcome\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x12\n\nexperiment\x18\x03 \x01(\t\x12\x0e\n\x06method\x18\x04 \x01(\t\x12\x10\n\x08\x62\x61\x63kbone\x18\x14 \x01(\t\"]\n\x05Ready\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07records\x18\x02 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08platform\x18\x04 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x05 \x01(\t\"5\n\x06TaskId\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x04\"\xee\x01\n\x04Task\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v2.TaskId\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.fedmix.v2.Task.Kind\x12\x0f\n\x07\x63lients\x18\x03 \x03(\t\x12\x14\n\x0chost_workers\x18\x04 \x01(\r\x12\x10\n\x08payloads\x18\x05 \x03(\t\x12\x0c\n\x04\x62\x61se\x18\x06 \x01(\t\"\\\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05MEANS\x10\x01\x12\t\n\x05TRAIN\x10\x02\x12\x0c\n\x08\x45VALUATE\x10\x03\x12\r\n\tFINE_TUNE\x10\x04\x12\x0b\n\x07\x43OMPARE\x10\x05\"{\n\x06Result\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v2.TaskId\x12$\n\x08payloads\x18\x02 \x03(\x0b\x32\x12.fedmix.v2.Payload\x12\x0f\n\x07records\x18\x03 \x01(\x04\x12\x0c\n\x04loss\x18\x04 \x01(\x01\x12\r\n\x05means\x18\x06 \x03(\r\"L\n\x07\x46\x61ilure\x12\x1d\n\x02id\x18\x01 \x01(\x0b\x32\x11.fedmix.v2.TaskId\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\texit_code\x18\x03 \x01(\r\",\n\x06\x46inish\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t2R\n\x0b\x43oordinator\x12\x43\n\x04Work\x12\x18.fedmix.v2.WorkerMessage\x1a\x1d.fedmix.v2.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,33 +32,33 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedmix_common.wire.fedmix_p
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WORKERMESSAGE']._serialized_start=47
-  _globals['_WORKERMESSAGE']._serialized_end=287
-  _globals['_MARKS']._serialized_start=289
-  _globals['_MARKS']._serialized_end=352
-  _globals['_COORDINATORMESSAGE']._serialized_start=355
-  _globals['_COORDINATORMESSAGE']._serialized_end=601
-  _globals['_PAYLOAD']._serialized_start=603
-  _globals['_PAYLOAD']._serialized_end=666
-  _globals['_TENSORSPEC']._serialized_start=668
-  _globals['_TENSORSPEC']._serialized_end=724
-  _globals['_HELLO']._serialized_start=726
-  _globals['_HELLO']._serialized_end=825
-  _globals['_WELCOME']._serialized_start=827
-  _globals['_WELCOME']._serialized_end=900
-  _globals['_READY']._serialized_start=902
-  _globals['_READY']._serialized_end=995
-  _globals['_TASKID']._serialized_start=997
-  _globals['_TASKID']._serialized_end=1050
-  _globals['_TASK']._serialized_start=1053
-  _globals['_TASK']._serialized_end=1291
-  _globals['_TASK_KIND']._serialized_start=1199
-  _globals['_TASK_KIND']._serialized_end=1291
-  _globals['_RESULT']._serialized_start=1293
-  _globals['_RESULT']._serialized_end=1416
-  _globals['_FAILURE']._serialized_start=1418
-  _globals['_FAILURE']._serialized_end=1494
-  _globals['_FINISH']._serialized_start=1496
-  _globals['_FINISH']._serialized_end=1540
-  _globals['_COORDINATOR']._serialized_start=1542
-  _globals['_COORDINATOR']._serialized_end=1624
+  _globals['_WORKERMESSAGE']._serialized_end=313
+  _globals['_MARKS']._serialized_start=315
+  _globals['_MARKS']._serialized_end=378
+  _globals['_COORDINATORMESSAGE']._serialized_start=381
+  _globals['_COORDINATORMESSAGE']._serialized_end=627
+  _globals['_PAYLOAD']._serialized_start=629
+  _globals['_PAYLOAD']._serialized_end=692
+  _globals['_TENSORSPEC']._serialized_start=694
+  _globals['_TENSORSPEC']._serialized_end=750
+  _globals['_HELLO']._serialized_start=752
+  _globals['_HELLO']._serialized_end=851
+  _globals['_WELCOME']._serialized_start=853
+  _globals['_WELCOME']._serialized_end=944
+  _globals['_READY']._serialized_start=946
+  _globals['_READY']._serialized_end=1039
+  _globals['_TASKID']._serialized_start=1041
+  _globals['_TASKID']._serialized_end=1094
+  _globals['_TASK']._serialized_start=1097
+  _globals['_TASK']._serialized_end=1335
+  _globals['_TASK_KIND']._serialized_start=1243
+  _globals['_TASK_KIND']._serialized_end=1335
+  _globals['_RESULT']._serialized_start=1337
+  _globals['_RESULT']._serialized_end=1460
+  _globals['_FAILURE']._serialized_start=1462
+  _globals['_FAILURE']._serialized_end=1538
+  _globals['_FINISH']._serialized_start=1540
+  _globals['_FINISH']._serialized_end=1584
+  _globals['_COORDINATOR']._serialized_start=1586
+  _globals['_COORDINATOR']._serialized_end=1668
 # @@protoc_insertion_point(module_scope)

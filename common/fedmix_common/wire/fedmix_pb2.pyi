@@ -8,12 +8,13 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "description", "ready", "result", "failure", "chunk", "marks")
+    __slots__ = ("hello", "description", "ready", "result", "failure", "wants_backbone", "chunk", "marks")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_BACKBONE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
@@ -21,9 +22,10 @@ class WorkerMessage(_message.Message):
     ready: Ready
     result: Result
     failure: Failure
+    wants_backbone: bool
     chunk: bytes
     marks: Marks
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., description: _Optional[str] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., chunk: _Optional[bytes] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., description: _Optional[str] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., wants_backbone: bool = ..., chunk: _Optional[bytes] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ...) -> None: ...
 
 class Marks(_message.Message):
     __slots__ = ("records", "holdout", "is_first_run")
@@ -86,16 +88,18 @@ class Hello(_message.Message):
     def __init__(self, instance: _Optional[str] = ..., name: _Optional[str] = ..., site_key: _Optional[str] = ..., host: _Optional[str] = ..., slot: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("name", "slot", "experiment", "method")
+    __slots__ = ("name", "slot", "experiment", "method", "backbone")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     EXPERIMENT_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
+    BACKBONE_FIELD_NUMBER: _ClassVar[int]
     name: str
     slot: int
     experiment: str
     method: str
-    def __init__(self, name: _Optional[str] = ..., slot: _Optional[int] = ..., experiment: _Optional[str] = ..., method: _Optional[str] = ...) -> None: ...
+    backbone: str
+    def __init__(self, name: _Optional[str] = ..., slot: _Optional[int] = ..., experiment: _Optional[str] = ..., method: _Optional[str] = ..., backbone: _Optional[str] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ("fingerprint", "records", "device", "platform", "base")

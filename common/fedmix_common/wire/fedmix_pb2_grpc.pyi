@@ -7,6 +7,7 @@ A worker dials out and holds one `Work` stream, which carries everything in orde
 
   worker: Hello    coordinator: Welcome
   a site: description    coordinator: schema, once the sites agree on one
+  [worker: wants_backbone    coordinator: Payload]
   worker: Ready
   coordinator: [Payload ...] Task    worker: Result or Failure    (repeats)
   coordinator: Finish    worker: closes the stream

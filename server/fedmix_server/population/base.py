@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError
@@ -20,6 +21,7 @@ class Population(ABC):
         self.experiment = experiment
         self.dispatcher = dispatcher
         self.validation: Subset | None = None  # where the coordinator holds those records
+        self.backbone: Backbone | None = None  # in a sites run, once there is a schema
 
     @abstractmethod
     async def agree(self) -> tuple[DataSchema, Subset | None]:

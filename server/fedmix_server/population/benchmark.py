@@ -28,6 +28,7 @@ class BenchmarkPopulation(Population):
     ) -> None:
         super().__init__(experiment, dispatcher)
         self._benchmark, self.validation = benchmark, benchmark.validation
+        self.backbone = benchmark.schema.backbone
         self._records = {client: len(subset) for client, subset in benchmark.clients.items()}
         self._means_due = list(self._records)
         may_keep_state = experiment.method.is_custom or experiment.method.name == "alone"

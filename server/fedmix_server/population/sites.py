@@ -15,6 +15,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.units import check_late_units, check_units
 from fedmix_common.errors import FedmixError, InputError, StorageError
 from fedmix_common.experiment import Experiment
+from fedmix_common.pretrained.forms import FindBackbone, on_backbone, wanted_by
 from fedmix_common.tensors.flat import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.population.base import Population
@@ -33,11 +34,18 @@ log = logging.getLogger("fedmix")
 
 class SitesPopulation(Population):
     def __init__(
-        self, experiment: Experiment, dispatcher: Dispatcher, folder: RunFolder, expected: int
+        self,
+        experiment: Experiment,
+        dispatcher: Dispatcher,
+        folder: RunFolder,
+        expected: int,
+        find_backbone: FindBackbone,
     ) -> None:
         """Rounds begin when `expected` sites are there, or a quorum has waited long enough."""
         super().__init__(experiment, dispatcher)
         self._schema = folder.info().data_schema
+        self._find_backbone = find_backbone
+        self.backbone = self._schema.backbone if self._schema else None
         self._roster = Roster(folder, experiment.partition.clients)
         self._expected = expected
         self._descriptions: dict[Worker, SiteDescription] = {}  # until there is a schema
@@ -48,7 +56,10 @@ class SitesPopulation(Population):
     async def agree(self) -> tuple[DataSchema, Subset | None]:
         experiment, dispatcher = self.experiment, self.dispatcher
         if self._schema is None:
-            self._schema = await self._first_agreement()
+            plain = await self._first_agreement()
+            takes = wanted_by(self._compared.values(), experiment)
+            self.backbone = await dispatcher.compute(self._find_backbone, takes)
+            self._schema = on_backbone(plain, self.backbone, tuned=experiment.model.is_tuned)
             for worker, description in self._descriptions.items():
                 try:
                     self._offer_schema(worker, description)

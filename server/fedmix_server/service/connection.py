@@ -11,6 +11,7 @@ from fedmix_common.wire.chunks import bare_chunk, read_layout, receive_tensors
 from fedmix_common.wire.errors import printable, remote_error
 from fedmix_server.population.base import Population
 from fedmix_server.service.budget import UploadBudget
+from fedmix_server.workers.payloads import backbone_payload
 from fedmix_server.workers.worker import Worker
 
 log = logging.getLogger("fedmix")
@@ -65,6 +66,9 @@ class Connection:
             case "description" if is_preparing and not self._has_described:
                 self._has_described = True
                 self._population.on_description(self._worker, message.description, message.marks)
+            case "wants_backbone" if is_preparing and (backbone := self._population.backbone):
+                payload = await asyncio.to_thread(backbone_payload, backbone.digest)
+                self._dispatcher.meter.count(payload.name, self._worker.send_payload(payload))
             case "ready" if is_preparing:
                 self._population.check_ready(self._worker, message.ready)
                 self._on_ready(self._worker, message.ready)

@@ -106,6 +106,8 @@ class Servicer:
         welcome = pb.Welcome(
             name=name, slot=worker.slot, experiment=self._experiment, method=self._method
         )
+        if (backbone := self._population.backbone) and not self._population.experiment.is_sites_run:
+            welcome.backbone = backbone.model_dump_json()
         worker.send(dispatcher.farewell or pb.CoordinatorMessage(welcome=welcome))
         return worker
 

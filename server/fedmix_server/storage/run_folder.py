@@ -10,11 +10,13 @@ import safetensors.torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import ConflictError, InputError, StorageError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.loading import to_toml
 from fedmix_common.methods.custom import method_digest
+from fedmix_common.pretrained import store
 from fedmix_common.storage import write_atomically
 from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.flat import FlatTensors
@@ -36,7 +38,9 @@ from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog, RoundMetrics
 REPORT_FILE = "report.html"
 _MODEL_FILE = "model.safetensors"
 _BASE_FILE = "base.safetensors"
+_BACKBONE, _HEAD = "backbone", "head"
 _OWN_NAMES = (
+    _BACKBONE,
     _BASE_FILE,
     PARTITION_FILE,
     EXPERIMENT_FILE,
@@ -88,9 +92,26 @@ class RunFolder:
         return read_experiment(self.path)
 
     def schema(self) -> DataSchema:
-        if schema := self.info().data_schema:
-            return schema
-        raise InputError(f"The run in {self.path} has not started training.")
+        if not (schema := self.info().data_schema):
+            raise InputError(f"The run in {self.path} has not started training.")
+        return schema
+
+    @property
+    def head(self) -> "RunFolder":
+        """The run that trains a pretrained model's head, before this one tunes the rest."""
+        return RunFolder(self.path / _HEAD)
+
+    def backbone(self) -> Backbone | None:
+        """The pretrained model that the run has trained with. Its files are then in the cache."""
+        schema = self.info().data_schema if self._info.exists() and self._has_results() else None
+        if schema and schema.backbone:
+            store.keep_folder(self.path / _BACKBONE, schema.backbone.digest)
+        return schema.backbone if schema else None
+
+    def save_schema(self, schema: DataSchema) -> None:
+        if schema.backbone:
+            store.copy_to(self.path / _BACKBONE, schema.backbone.digest)
+        self.update(data_schema=schema)
 
     def weights(self) -> dict[str, Tensor]:
         """The final model, also while it is being extended, or else the newest checkpoint's."""

@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from fedmix_common.methods.context import Tensors
+from fedmix_common.pretrained import store
 from fedmix_common.tensors.codec import join_groups, pack
 from fedmix_common.tensors.flat import FlatTensors
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -34,6 +36,11 @@ class ModelPayloads:
             self._last = None  # frees it first
             self._last = weights, Payload("model", weights)
         return [*self._base, self._last[1]]
+
+
+@lru_cache(maxsize=1)
+def backbone_payload(digest: str) -> Payload:
+    return Payload("backbone", pack(store.as_tensors(digest)), digest)
 
 
 def for_each(name: str, tensors: Mapping[str, Tensors], clients: Sequence[str]) -> list[Payload]:

@@ -31,7 +31,7 @@ from fedmix_common.data.files.spellings import checked_names
 from fedmix_common.data.names import listed
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
-from fedmix_common.experiment.data import MAX_VALUE
+from fedmix_common.experiment.data import MAX_VALUE, TINY_SIDE
 
 _CHANNELS = (1, 3)
 _AXES = {"signals": ("time",), "volumes": ("depth", "height", "width")}
@@ -63,10 +63,14 @@ class Arrays(Inputs):
     def shape(self) -> tuple[int, ...]:
         return natural_shape(self._shape[0], [self._shape[1:]]) if self.pixels else self._shape
 
+    @property
+    def photos(self) -> bool:
+        return self.pixels and max(self._shape[1:]) > TINY_SIDE
+
     def batches(self, schema: DataSchema) -> Iterator[Array]:
         shape = schema.input_shape
         is_flat = self._shape == (math.prod(shape),) and (len(shape) == 1 or shape[0] == 1)
-        resize = self.pixels and schema.holds_pixels and self._shape != shape
+        resize = self.pixels and schema.holds_pixels and (self._shape != shape or schema.backbone)
         if schema.columns or schema.kind == "text":
             raise InputError("The run's inputs are not arrays: they have named columns or text.")
         if schema.deep:
@@ -78,7 +82,7 @@ class Arrays(Inputs):
             for start in range(0, len(x), step):
                 batch = x[start : start + step]
                 if resize:
-                    yield from (as_pixels(_image(item), shape)[None] for item in batch)
+                    yield from (as_pixels(_image(item), schema)[None] for item in batch)
                     continue
                 if batch.dtype != np.uint8:
                     sizes = np.abs(batch.reshape(len(batch), -1), dtype=np.float64).max(1)

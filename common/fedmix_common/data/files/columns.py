@@ -44,9 +44,12 @@ def share_like(samples: Sequence[pa.ChunkedArray], pattern: re.Pattern[str]) -> 
     return sum(bool(pattern.fullmatch(cell)) for cell in cells) / max(1, len(cells))
 
 
+def words_of(name: str) -> str:
+    return key_of(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", name))
+
+
 def names_identifier(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", name)
-    return bool(_IDENTIFIER.search(key_of(words)))
+    return bool(_IDENTIFIER.search(words_of(name)))
 
 
 def counts_rows(numbers: Array) -> bool:

@@ -41,6 +41,7 @@ def outline(dataset: RawDataset, train: Array, floor: int, data: Data) -> SiteDe
             shape=inputs.shape,
             pixels=inputs.pixels,
             deep=inputs.deep,
+            photos=inputs.photos,
             records=len(train),
             classes=tuple(n for n in counts if counts[n] >= floor or inputs.kind == "text"),
             columns=tuple(_columns(cast("Table", inputs), train, floor, data) if is_table else ()),
@@ -57,6 +58,9 @@ def own_schema(site: SiteDescription, data: Data, *, declared: bool = False) -> 
     """The data's own layout, in stored units. `declared` takes categories from the experiment."""
     columns = []
     for column in site.columns:
+        if column.kind == "text":
+            columns.append(Column(name=column.name, categories=(), text=0))
+            continue
         categories = column.categories if column.kind == "category" else None
         if declared and categories is not None:
             values = by_key(data.categories).get(key_of(column.name))
@@ -118,7 +122,7 @@ def with_scales(site: SiteDescription, scales: list[Scale | None]) -> SiteDescri
         return site.model_copy(update={"scales": () if None in scales else tuple(scales)})
     columns, start = [], 0
     for column in site.columns:
-        is_number = column.kind != "category"
+        is_number = column.kind in ("number", "empty")
         columns.append(column.model_copy(update={"scale": scales[start] if is_number else None}))
         start += 1 if is_number else len(column.categories)
     return site.model_copy(update={"columns": tuple(columns)})
@@ -131,7 +135,7 @@ def with_bins(
     if not 0 < len(numeric := layout.numeric_inputs) <= MAX_INPUTS:
         return site
     found = (_bin_means(tamed(x[:, index], rows, floor), floor) for index in numeric)
-    bins = [() if column.kind == "category" else next(found) for column in site.columns]
+    bins = [next(found) if column.kind in ("number", "empty") else () for column in site.columns]
     return site.model_copy(update={"bins": tuple(bins or found)})
 
 
@@ -179,7 +183,7 @@ def _round(value: float, spread: float, digits: int) -> float:
 
 
 def input_columns(table: "Table", data: Data) -> dict[str, str]:
-    """Each input column's key, and whether it holds a number, a category or nothing."""
+    """Each input column's key, and whether it holds a number, a category, text or nothing."""
     return table.kinds(data)
 
 

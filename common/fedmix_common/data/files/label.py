@@ -16,6 +16,7 @@ from fedmix_common.data.files.columns import (
 from fedmix_common.data.files.header import NUMBER
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import UnsettledError, as_option
+from fedmix_common.data.files.prose import holds_text
 from fedmix_common.data.files.raw_dataset import Named, Numbers, Request
 from fedmix_common.data.files.raw_table import RawTable
 from fedmix_common.data.names import by_key, key_of, listed
@@ -32,6 +33,10 @@ def label_candidates(table: RawTable, data: Data, *, by_name: bool = False) -> l
     if by_name:
         return []
     texts = [key for key in keys if numeric_share([table.sample(key)]) == 0]
+    if prose := [key for key in texts if holds_text([table], key)]:
+        keys, texts = ([key for key in some if key not in prose] for some in (keys, texts))
+        if len(keys) <= 1:
+            return keys
     last_text = texts if texts == keys[-1:] and data.task != "regression" else []
     if "y" not in keys[:-1]:
         return ["y"] if "y" in keys else last_text

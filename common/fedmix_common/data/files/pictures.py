@@ -15,6 +15,7 @@ from fedmix_common import limits
 from fedmix_common.data.files.raw_dataset import Array, Inputs
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
+from fedmix_common.experiment.data import TINY_SIDE
 
 SUFFIXES = ".png .jpg .jpeg .jfif .webp .bmp .gif .tif .tiff .avif .ppm .pgm .heic"
 _DEEP_MODES = ("I", "I;16", "I;16B", "I;16L")
@@ -58,6 +59,10 @@ class Pictures(Inputs):
         return not self._bit_depth and levels is not None and len(levels) < _ENOUGH_LEVELS
 
     @property
+    def photos(self) -> bool:
+        return statistics.median_low(map(max, self._survey.sizes)) > TINY_SIDE
+
+    @property
     def variant(self) -> str:
         if self._survey.levels is not None and self._bit_depth not in (None, 16):
             return f"{self._bit_depth} bits"
@@ -72,7 +77,7 @@ class Pictures(Inputs):
         self._check_depth(schema)
         for name, content in self._files():
             with _opened(name, content) as image:
-                yield as_pixels(image, schema.input_shape, self._bit_depth, deep=schema.deep)[None]
+                yield as_pixels(image, schema, self._bit_depth)[None]
 
     def identities(self) -> Iterable[bytes]:
         return (content for _, content in self._files())
@@ -121,18 +126,16 @@ def natural_shape(channels: int, sizes: list[tuple[int, int]]) -> tuple[int, int
     return channels, side, side
 
 
-def as_pixels(
-    image: Image.Image, shape: tuple[int, ...], bit_depth: int | None = None, *, deep: bool = False
-) -> Array:
-    """Values from 0 to 255. They are whole, except for a 16-bit image where `deep` is set."""
-    channels, height, width = shape
+def as_pixels(image: Image.Image, schema: DataSchema, bit_depth: int | None = None) -> Array:
+    """Values from 0 to 255. They are whole, except for a 16-bit image in a `deep` schema."""
+    channels, height, width = shape = schema.input_shape
     image.draft(None, (2 * max(height, width),) * 2)  # a JPEG decodes far faster when reduced
     _check_size(image)
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode in ("F", *_DEEP_MODES):
         bits = bit_depth or 16
         values = _values(image, bits)
-        if deep:
+        if schema.deep:
             fine = Image.fromarray(values.astype(np.float32) / 257)
             fine = fine.resize((width, height), Image.Resampling.BILINEAR)
             return np.broadcast_to(np.asarray(fine), shape)
@@ -141,8 +144,18 @@ def as_pixels(
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L")
-    resized = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-    return resized.reshape(height, width, channels).transpose(2, 0, 1)
+    if backbone := schema.backbone:
+        image = image.resize((width, height), backbone.resample, _middle(image, backbone.crop))
+    else:
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _middle(image: Image.Image, share: float | None) -> tuple[float, float, float, float] | None:
+    if share is None:
+        return None
+    half, x, y = share * min(image.size) / 2, image.width / 2, image.height / 2
+    return x - half, y - half, x + half, y + half
 
 
 def _values(image: Image.Image, bits: int) -> Array:

@@ -35,6 +35,11 @@ class Inputs(ABC):
         return False
 
     @property
+    def photos(self) -> bool:
+        """Whether most are images that are not tiny."""
+        return False
+
+    @property
     def variant(self) -> str:
         """What sets their values apart from another reading of the same bytes, if anything.
 

@@ -34,7 +34,7 @@ def read_labelled(source: DataSource | str, experiment: Experiment, schema: Data
             f"{listed(labels.names[code] for code in unknown)}. It has {listed(schema.classes)}."
         )
     y = labels.targets(schema) if schema.target else y
-    records = Records(torch.from_numpy(encode(dataset, schema)), torch.from_numpy(y))
+    records = Records(torch.from_numpy(encode(dataset.inputs, schema)), torch.from_numpy(y))
     return Subset(records, torch.from_numpy(rows))
 
 
@@ -43,7 +43,7 @@ def read_unlabelled(
 ) -> tuple[RawDataset, Subset]:
     """Every input at `source`, in order. Labels are neither needed nor read."""
     dataset = read_dataset(source, _request(data, schema, labelled=False))
-    x = torch.from_numpy(encode(dataset, schema))
+    x = torch.from_numpy(encode(dataset.inputs, schema))
     return dataset, Subset(Records(x, torch.zeros(len(x), dtype=torch.long)), torch.arange(len(x)))
 
 

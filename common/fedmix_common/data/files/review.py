@@ -157,22 +157,33 @@ def _review_inputs(inputs: Table, problems: Problems) -> None:
     kinds, declared = inputs.kinds(data), by_key(data.categories)
     for table in inputs.tables:
         _refuse_second_header(table, [key for key in kinds if kinds[key] == "number"])
-    unusable: dict[str, list[str]] = {"dates": [], "identifiers and free text": []}
+    for name in data.text or ():
+        _column(inputs.tables[0], name, "data.text")
+    unusable: dict[str, list[str]] = {"dates": [], "identifiers": []}
     for key, kind in kinds.items():
         with problems.noted():
-            if key not in declared and columns.share_like(inputs.samples(key), columns.DATE) > 0.5:
+            if kind == "text":
+                notice(f"Column {inputs.names[key]!r} is read as free text.", logging.INFO)
+            elif (
+                key not in declared and columns.share_like(inputs.samples(key), columns.DATE) > 0.5
+            ):
                 unusable["dates"].append(inputs.names[key])
             elif _identifies(inputs, key, kind):
-                unusable["identifiers and free text"].append(inputs.names[key])
+                unusable["identifiers"].append(inputs.names[key])
             else:
                 _review_input(inputs, key, kind)
     if sum(map(len, unusable.values())) == len(kinds):
         problems.add(f"{inputs.source} has no column to use as an input besides the label.")
     for what, names in unusable.items():
         if names:
+            may_be_text = what == "identifiers" and any(
+                kinds[key_of(name)] == "category" for name in names
+            )
             problems.add(
                 f"{inputs.source}: {what} are not used as inputs, and {listed(names, 30)} looks "
-                "like one. Remove the column, or leave it out.",
+                "like one. Remove the column, or leave it out."
+                + " If it holds messages or notes, list it in data.text."
+                * may_be_text,
                 ignore=names,
             )
     if empty := [inputs.names[key] for key in kinds if kinds[key] == "empty"]:

@@ -48,8 +48,8 @@ def read_dataset(source: DataSource | str, request: Request) -> RawDataset:
         return _read_dataset(source, request)
     path = Path(source).expanduser()
     try:
-        if request.schema and request.schema.kind == "text" and path.suffix.lower() == ".txt":
-            return replace(read_lines(path, request.data), source=str(path))
+        if path.suffix.lower() == ".txt" and (lines := read_lines(path, request)):
+            return replace(lines, source=str(path))
         reader, files, strays = _data_files(path)
         module, _, function = reader.partition(".")
         read = getattr(importlib.import_module(f"{__package__}.{module}"), function)

@@ -1,14 +1,19 @@
 """A user's files as a benchmark's training and test records, decoded once for all workers."""
 
 import json
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from fedmix_common.data.agreement import agree
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.cache import files_key, open_array, open_tensor
 from fedmix_common.data.corpus import Corpus, Owners, listed_rows
+from fedmix_common.data.description import SiteDescription
+from fedmix_common.data.files.arrays import Arrays
 from fedmix_common.data.files.describing import (
     measure,
     measure_label,
@@ -19,7 +24,7 @@ from fedmix_common.data.files.describing import (
 from fedmix_common.data.files.encoding import encode, split_rows
 from fedmix_common.data.files.listing import list_files
 from fedmix_common.data.files.notices import cached_with_notices
-from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Request
+from fedmix_common.data.files.raw_dataset import BATCH_VALUES, RawDataset, Request
 from fedmix_common.data.files.scratch import require_space
 from fedmix_common.data.files.sources import read_dataset, within_memory
 from fedmix_common.data.holdout import around_listed
@@ -30,10 +35,14 @@ from fedmix_common.data.windows import WINDOW
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.indices import label_of
+from fedmix_common.pretrained.features import Hardware
+from fedmix_common.pretrained.forms import FindBackbone, on_backbone, wanted_by
 from fedmix_common.seeds import random_for
 
 
-def read_for_benchmark(experiment: Experiment, path: Path) -> Corpus:
+def read_for_benchmark(
+    experiment: Experiment, path: Path, find_backbone: FindBackbone, hardware: Hardware
+) -> Corpus:
     try:
         files = list_files(path) if path.is_dir() else [path]
     except OSError as error:
@@ -41,9 +50,21 @@ def read_for_benchmark(experiment: Experiment, path: Path) -> Corpus:
     settings = experiment.data.model_dump_json(exclude={"path", "validation", "test_records"})
     listing = label_of(experiment.partition.indices or "")
     key = f"files/{experiment.partition_seed}/{listing}/{settings}/{files_key(files)}"
-    key += "/quantiles" * fits_model_to_data(experiment)
+    read = cache(lambda: read_dataset(path, Request.of(experiment.data)))
+
+    def survey(folder: Path) -> None:
+        described = outline(read(), np.arange(len(read())), 1, experiment.data)
+        (folder / "outline.json").write_text(described.model_dump_json())
+
     with within_memory(path):
-        folder = cached_with_notices(key, lambda folder: _build(experiment, path, folder))
+        described = (cached_with_notices(f"outline/{key}", survey) / "outline.json").read_bytes()
+        takes = wanted_by([SiteDescription.model_validate_json(described)], experiment)
+        backbone = find_backbone(takes)
+        key += "/quantiles" * fits_model_to_data(experiment)
+        key += f"/{backbone!r}/{experiment.model.is_tuned}" if backbone else ""
+        folder = cached_with_notices(
+            key, lambda folder: _build(experiment, read(), backbone, hardware, folder)
+        )
     facts = json.loads((folder / "facts.json").read_text())
     records = Records(open_tensor(folder / "x.npy"), open_tensor(folder / "y.npy"))
     schema = DataSchema.model_validate(facts["schema"])
@@ -58,9 +79,28 @@ def read_for_benchmark(experiment: Experiment, path: Path) -> Corpus:
     )
 
 
-def _build(experiment: Experiment, path: Path, folder: Path) -> None:
-    data = experiment.data
-    dataset = read_dataset(path, Request.of(data))
+def public_on_backbone(
+    corpus: Corpus, experiment: Experiment, backbone: Backbone, hardware: Hardware
+) -> Corpus:
+    if not corpus.schema.holds_pixels:
+        raise InputError(
+            f"A pretrained model needs 8-bit images, and {experiment.data.source} has none."
+        )
+    schema = on_backbone(corpus.schema, backbone, tuned=experiment.model.is_tuned)
+    images = Arrays({experiment.data.source: corpus.records.x.numpy()}, "images")
+    records = Records(torch.from_numpy(encode(images, schema, hardware)), corpus.records.y)
+    test = corpus.test and Subset(records, corpus.test.rows)
+    return replace(corpus, schema=schema, records=records, test=test, moments=None)
+
+
+def _build(
+    experiment: Experiment,
+    dataset: RawDataset,
+    backbone: Backbone | None,
+    hardware: Hardware,
+    folder: Path,
+) -> None:
+    data, path = experiment.data, Path(dataset.source)
     labels, owners = dataset.known_labels, dataset.owners
     if len(labels.names) == 1 and not data.classes:
         column = dataset.label_column
@@ -79,9 +119,10 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
 
     description = outline(dataset, train, 1, data)
     layout = own_schema(description, data)
-    x = encode(dataset, layout, keep_missing=True)
-    if description.kind != "text":
-        description = with_scales(description, measure(x, train, 1))
+    if not (backbone and description.pixels):  # it has scales of its own
+        x = encode(dataset.inputs, layout, keep_missing=True)
+        if description.kind != "text":
+            description = with_scales(description, measure(x, train, 1))
     description = description.model_copy(update={"target": measure_label(labels, train, 1)})
     schema = agree({path.name: description}, experiment)
     if schema.quantiles:  # here the records are at hand, so nothing need be estimated
@@ -89,8 +130,9 @@ def _build(experiment: Experiment, path: Path, folder: Path) -> None:
         for ours, own in zip(schema.numeric_inputs, layout.numeric_inputs, strict=True):
             quantiles[ours] = exact_quantiles(x[train, own])
         schema = schema.model_copy(update={"quantiles": tuple(quantiles)})
-    if schema.columns:
-        x = encode(dataset, schema)
+    if schema.columns or backbone:
+        schema = on_backbone(schema, backbone, tuned=experiment.model.is_tuned)
+        x = encode(dataset.inputs, schema, hardware)
 
     rows = np.concatenate([train, test])
     require_space(x.nbytes)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from fedmix_common.data.files.columns import check_names, named, numeric_share
 from fedmix_common.data.files.notices import notice
 from fedmix_common.data.files.problems import Problems
+from fedmix_common.data.files.prose import holds_text
 from fedmix_common.data.files.raw_dataset import BATCH_VALUES, Array, Inputs, Named, Request
 from fedmix_common.data.files.raw_table import MISSING, RawTable
 from fedmix_common.data.names import by_key, key_of, listed
@@ -31,7 +32,7 @@ class Table(Inputs):
         self._kind = cache(self._find_kind)
         self.samples = cache(lambda key: [table.sample(key) for table in tables])
         self._declared = by_key(request.data.categories)
-        ignored = set(map(key_of, request.data.ignore or ()))
+        ignored = set(map(key_of, [*(request.data.ignore or ()), *(request.data.text or ())]))
         for table in tables:
             table.inputs = self.names.keys() - ignored - self._declared.keys()
 
@@ -39,7 +40,7 @@ class Table(Inputs):
         return sum(map(len, self.tables))
 
     def kinds(self, data: Data) -> dict[str, str]:
-        """Each input column's key, and whether it holds a number, a category or nothing."""
+        """Each input column's key, and whether it holds a number, a category, text or nothing."""
         ignored = set(map(key_of, data.ignore or ()))
         return {key: self._kind(key) for key in self.names if key not in ignored}
 
@@ -58,6 +59,8 @@ class Table(Inputs):
         columns = schema.columns or self._unnamed_columns(schema)
         if lacking := [column.name for column in columns if key_of(column.name) not in self.names]:
             raise InputError(f"{self.source} lacks columns that the run needs: {listed(lacking)}.")
+        if not (columns := tuple(column for column in columns if not column.is_text)):
+            return
         values, problems = [], Problems(self.request.data)
         for column in columns:
             with problems.noted():
@@ -77,6 +80,9 @@ class Table(Inputs):
             )
             yield np.where(np.isnan(batch), fill, batch).reshape(len(batch), *schema.input_shape)
 
+    def prose(self, name: str) -> list[str]:
+        return [text for table in self.tables for text in table.cells[key_of(name)].to_pylist()]
+
     def identities(self) -> Iterable[bytes]:
         for table in self.tables:
             cells = [table.cells[key] for key in sorted(table.cells)]
@@ -87,7 +93,9 @@ class Table(Inputs):
         if key in self._declared:
             return "category"
         share = numeric_share(self.samples(key))
-        return "empty" if share is None else "number" if share >= 0.5 else "category"
+        kind = "empty" if share is None else "number" if share >= 0.5 else "category"
+        may_be_text = kind == "category" or key in map(key_of, self.request.data.text or ())
+        return "text" if may_be_text and holds_text(self.tables, key) else kind
 
     def _values(self, column: Column) -> Array:
         key = key_of(column.name)

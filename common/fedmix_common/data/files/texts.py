@@ -1,5 +1,6 @@
 """Windows of text, and LEAF's JSON, which holds either those or arrays."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from fedmix_common.data.files.arrays import Arrays, as_labels, label_values
 from fedmix_common.data.files.raw_dataset import Array, Inputs, Labels, Named, RawDataset, Request
 from fedmix_common.data.leaf import read_leaf
+from fedmix_common.data.names import key_of
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import SYMBOLS, WINDOW, tokens_of
 from fedmix_common.errors import InputError
@@ -61,15 +63,36 @@ def read_leaf_json(root: Path, files: list[Path], request: Request) -> RawDatase
     return RawDataset(inputs, labels, None, Named(tuple(users), codes), is_test=is_test)
 
 
-def read_lines(file: Path, data: Data) -> RawDataset:
-    """Texts to continue, one a line."""
+def read_lines(file: Path, request: Request) -> RawDataset | None:
+    """One text a line, for a finished run on text alone. None if the file is to be a table."""
+    data, schema = request.data, request.schema
+    if schema and schema.kind == "text":
+        return RawDataset(Windows.ending(_lines(file, data)), None, None)
+    if request.labelled or not schema or [each.is_text for each in schema.columns] != [True]:
+        return None
+    import pyarrow as pa
+
+    from fedmix_common.data.files.raw_table import RawTable
+    from fedmix_common.data.files.tables import Table
+
+    name, lines = schema.columns[0].name, [line.strip() for line in _lines(file, data)]
+    if key_of(name) in (key_of(cell.strip('"')) for cell in re.split(r"[\t;|,]", lines[0])):
+        return None
+    rows = np.arange(1, len(lines) + 1)
+    table = RawTable(str(file), [name], [pa.chunked_array([lines])], rows, data)
+    return RawDataset(Table([table], set(), request), None, None)
+
+
+def _lines(file: Path, data: Data) -> list[str]:
     try:
-        lines = file.read_text(data.encoding or "utf-8").removeprefix("\ufeff").splitlines()
+        text = file.read_text(data.encoding or "utf-8").removeprefix("\ufeff")
     except UnicodeError:
         raise undecodable(file, data) from None
-    if not lines:
+    if "\0" in text:
+        raise undecodable(file, data)
+    if not text:
         raise InputError(f"{file} is empty.")
-    return RawDataset(Windows.ending(lines), None, None)
+    return text.removesuffix("\n").split("\n")
 
 
 def undecodable(file: Path, data: Data) -> InputError:

@@ -1,0 +1,1 @@
+"""Pretrained models as backbones. Nothing here reaches a hub, or imports `transformers` early."""

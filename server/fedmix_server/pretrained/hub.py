@@ -1,0 +1,38 @@
+"""From a model's name to a folder with its files."""
+
+from pathlib import Path
+
+from fedmix_common.errors import InputError, UnreachableError
+
+_WANTED = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
+
+
+def locate(source: str, without_hub: str) -> tuple[Path, str | None]:
+    """The folder and the hub's commit, for `FOLDER`, `REPO` or `REPO@REVISION`."""
+    if Path(source).is_absolute():
+        if not Path(source).is_dir():
+            raise InputError(f"model.name names {source}, which is no folder.")
+        return Path(source), None
+    from huggingface_hub import errors, snapshot_download
+
+    repository, _, revision = source.partition("@")
+    try:
+        folder = snapshot_download(
+            repository, revision=revision or None, allow_patterns=_WANTED, ignore_patterns="*/*"
+        )
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{repository} is gated. Accept its terms on the hub, and set HF_TOKEN."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"The Hugging Face hub has no model {source}. Check its name, set HF_TOKEN if it is "
+            "private, or name a folder as hf:./FOLDER."
+        ) from None
+    except Exception as error:  # the HTTP library's own errors come through
+        raise UnreachableError(
+            f"Cannot get {source} from the Hugging Face hub ({type(error).__name__}). Only the "
+            "coordinator needs it. Without a network, copy the model's files here and --set "
+            f"model.name=hf:./FOLDER, or {without_hub}."
+        ) from error
+    return Path(folder), Path(folder).name
