@@ -112,7 +112,9 @@ def pooled(sites, test, run):
 
 
 def show(name, figures):
-    print(name, json.dumps({key: round(float(each), 4) for key, each in figures.items()}), flush=True)
+    print(
+        name, json.dumps({key: round(float(each), 4) for key, each in figures.items()}), flush=True
+    )
 
 
 def main():

@@ -24,7 +24,10 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.figures import Figures
 from fedmix_common.models import ModelFactory, build_model, resolve_factory
+from fedmix_common.models.head import Head
 from fedmix_common.models.outputs import as_logits
+from fedmix_common.models.whole import WholeModel
+from fedmix_common.pretrained.forms import for_whole_model
 from fedmix_common.tasks import Classification, Regression, Score, Task, task_of
 from fedmix_common.tasks.class_score import positive_by_name
 from fedmix_common.tensors.codec import split_groups, unpack
@@ -57,7 +60,7 @@ def load_model(
     Where the method keeps a part of the model at each client, `client` says whose to use.
     """
     folder = RunFolder(run_dir)
-    module, schema = _trained(folder, model, client)
+    module, schema = _whole(folder, model, client)
     module.register_forward_pre_hook(partial(_standardise, schema))
     if isinstance(task := task_of(schema), Regression):
         module.register_forward_hook(partial(_in_label_units, task))
@@ -177,6 +180,8 @@ def _trained(
     folder: RunFolder, model: str | ModelFactory | None, client: str | None
 ) -> tuple[nn.Module, DataSchema]:
     experiment, schema = folder.experiment(), folder.schema()
+    if folder.backbone() and model is not None:
+        raise InputError(f"{folder.path} holds its pretrained model, so leave out --model.")
     # The initial weights are replaced anyway, and their path is the folder's word.
     without_weights = experiment.model.model_copy(update={"weights": None})
     factory = resolve_factory(model) if isinstance(model, str) else model
@@ -186,6 +191,18 @@ def _trained(
     except RuntimeError as error:
         raise InputError(f"The weights in {folder.path} do not fit this model: {error}") from None
     return module.eval(), schema
+
+
+def _whole(
+    folder: RunFolder, model: str | ModelFactory | None, client: str | None
+) -> tuple[nn.Module, DataSchema]:
+    """With the backbone in front, where the run trained only a head."""
+    module, schema = _trained(folder, model, client)
+    if not isinstance(module, Head):
+        return module, schema
+    whole = WholeModel(schema := for_whole_model(schema), task_of(schema).outputs)
+    whole.head = module
+    return whole.eval(), schema
 
 
 def _weights(folder: RunFolder, client: str | None) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from fedmix.pictures import as_images, as_png, in_stored_units, labels_in_stored
 from fedmix_client.means.sharing import release_means
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
+from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.description import Scale, SiteDescription
 from fedmix_common.data.files import DataSource
@@ -25,7 +26,9 @@ from fedmix_common.data.schema import UNNAMED_LABEL, DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.indices import pack_file
+from fedmix_common.pretrained.forms import wanted_by
 from fedmix_common.storage import write_atomically
+from fedmix_server.pretrained.finding import Backbones
 
 _ROWS_SHOWN = 20
 _TILE_SIDE = 96
@@ -34,14 +37,15 @@ _TILE_SIDE = 96
 def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
     """Lines to print. The partition and the means that the clients would share go to `out`."""
     path = experiment.data.path
-    benchmark = load_benchmark(experiment, Path(path) if path else None)
+    benchmark = load_benchmark(experiment, Path(path) if path else None, Backbones(experiment))
     schema, clients = benchmark.schema, benchmark.clients
     sizes = sorted(map(len, clients.values()))
     yield f"Inputs: {schema.summary}" + (" in 16 bits" if schema.deep else "")
     for column in schema.columns:
         values = column.categories
         kind = "(number)" if values is None else f"(category): one of {listed(values)}"
-        yield f"  {column.name!r} {kind}"
+        yield f"  {column.name!r} {'(text)' if column.is_text else kind}"
+    yield from _backbone(schema.backbone)
     yield from _quantiles(schema)
     if schema.label:
         yield f"Label: {schema.label!r}"
@@ -85,10 +89,14 @@ def inspect_site(
 ) -> Iterator[str]:
     """Lines to print: all that joining would send about the records. The ledger is not touched."""
     site = Site(data, policy, experiment, dry=True)
-    description, release = site.describe(), site.release()
+    description = site.describe()
+    backbone = Backbones(experiment)(wanted_by([description], experiment))
+    site.use(backbone)
+    release = site.release()
     yield "Nothing has been sent. Joining this experiment sends the following."
     yield f"Floor: {site.terms.floor} records. Privacy budget: {site.terms.budget or 'none'}."
     yield from _description(description)
+    yield from _backbone(backbone)
     write_atomically(out / "description.json", description.model_dump_json(indent=2) + "\n")
     yield f"Wrote {out / 'description.json'}"
     if release is None:
@@ -103,6 +111,11 @@ def inspect_site(
     yield "Every round: trained weights and the sums behind its scores, which no budget covers."
 
 
+def _backbone(backbone: Backbone | None) -> Iterator[str]:
+    if backbone:
+        yield f"Pretrained model: {backbone.name}, which makes {backbone.width} features"
+
+
 def _is_input(file: Path, experiment: Experiment) -> bool:
     """The user's own partition file may list records that this experiment leaves out."""
     with suppress(InputError):
@@ -112,6 +125,7 @@ def _is_input(file: Path, experiment: Experiment) -> bool:
 
 def _description(site: SiteDescription) -> Iterator[str]:
     yield f"Inputs: {site.summary}" + (f" of shape {site.shape}" if site.pixels else "")
+    yield from ["  that are large enough for a pretrained model"] if site.photos else []
     yield from ["  in 16 bits, of which they use too few for 8 to do"] if site.deep else []
     yield f"Training records: {site.records}"
     if site.label:

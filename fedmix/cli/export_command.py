@@ -12,7 +12,9 @@ from fedmix.cli.data_commands import Client
 
 def export(
     run_dir: options.RunDir,
-    file: Annotated[Path, Argument(metavar="FILE.onnx", help="The file to write.")],
+    file: Annotated[
+        Path, Argument(metavar="FILE.onnx", help="The file, or for a pretrained model a folder.")
+    ],
     model: options.Model = None,
     client: Client = None,
 ) -> None:
@@ -21,4 +23,7 @@ def export(
 
     show_log()
     exporting.export(run_dir, file, model, client=client)
-    print(f"Wrote {file}. On random inputs, onnxruntime gives the model's answers.")
+    if file.is_dir():
+        print(f"Wrote {file}, which transformers loads. Its README.md shows how.")
+    else:
+        print(f"Wrote {file}. On random inputs, onnxruntime gives the model's answers.")

@@ -7,10 +7,12 @@ import torch
 from numpy.typing import NDArray
 
 from fedmix.exporting.network import INPUTS, Network, first_line, unexportable
-from fedmix.exporting.tables import CATEGORIES
+from fedmix.exporting.tables import CATEGORIES, TOKENS
+from fedmix_common.data.backbone import PADDING
 from fedmix_common.data.schema import DataSchema
 
 _BATCHES = (1, 8)  # neither is the size that was traced
+_KNOWN_TOKENS = 10  # any vocabulary has so many
 _TOLERANCE = 1e-3  # of a probability, or of the label's standard deviation
 
 
@@ -50,12 +52,13 @@ def _random_inputs(
         return random.integers(len(schema.classes), size=shape).astype(np.float32)
     x = (random.normal(size=shape).swapaxes(1, -1) * schema.std + schema.mean).swapaxes(1, -1)
     x[random.random(shape) < 0.1] = np.nan
-    start = 0
-    for column in schema.columns:
-        if column.categories is not None:
-            chosen = random.integers(-1, column.width, (size, 1))
-            x[:, start : start + column.width] = chosen == np.arange(column.width)
-        start += column.width
+    for column, place in schema.places():
+        if column.is_text:
+            is_padding = np.arange(column.width) >= random.integers(1, column.width, (size, 1))
+            tokens = random.integers(_KNOWN_TOKENS, size=is_padding.shape)
+            x[:, place] = np.where(is_padding, PADDING, tokens)
+        elif column.categories is not None:
+            x[:, place] = random.integers(-1, column.width, (size, 1)) == np.arange(column.width)
     return np.ascontiguousarray(x, np.float32)
 
 
@@ -63,13 +66,17 @@ def _feed(schema: DataSchema, x: NDArray[np.float32]) -> dict[str, NDArray[np.ge
     """Stored inputs as the file takes them."""
     if not schema.columns:
         return {INPUTS: x}
-    cells = np.split(x, np.cumsum([column.width for column in schema.columns])[:-1], axis=1)
-    texts = [
+    feed: dict[str, NDArray[np.generic]] = {}
+    if names := [
         np.array(["", *column.categories], object)[
-            part.astype(int) @ np.arange(1, column.width + 1)
+            x[:, place].astype(int) @ np.arange(1, column.width + 1)
         ]
-        for column, part in zip(schema.columns, cells, strict=True)
-        if column.categories is not None
-    ]
-    numbers = x[:, [category is None for _, category in schema.features]]
-    return {INPUTS: numbers} | ({CATEGORIES: np.column_stack(texts)} if texts else {})
+        for column, place in schema.places()
+        if column.categories is not None and not column.is_text
+    ]:
+        feed[CATEGORIES] = np.column_stack(names)
+    if tokens := [x[:, place] for column, place in schema.places() if column.is_text]:
+        feed[TOKENS] = np.stack(tokens, axis=1).astype(np.int64)
+    if schema.numeric_inputs or not tokens:
+        feed[INPUTS] = x[:, schema.numeric_inputs]
+    return feed

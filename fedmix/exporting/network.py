@@ -34,7 +34,7 @@ class Network(nn.Module):
 
 
 def to_onnx(network: Network) -> onnx.ModelProto:
-    if sum(tensor.nbytes for tensor in network.state_dict().values()) > _MAX_BYTES:
+    if sum(tensor.nbytes for tensor in (*network.parameters(), *network.buffers())) > _MAX_BYTES:
         raise InputError("The model is over 2 GB, the most that one ONNX file holds.")
     try:
         with _quietly():

@@ -11,7 +11,7 @@ from fedmix.exporting.spellings import any_of, patterns
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment.data import Data
 
-CATEGORIES = "categories"
+CATEGORIES, TOKENS = "categories", "tokens"
 
 
 class _Nodes:
@@ -36,25 +36,35 @@ class _Nodes:
 
 
 def add_columns(graph: GraphProto, schema: DataSchema, data: Data) -> None:
-    """Make a graph of stored inputs take numeric columns and text columns instead."""
+    """Make a graph of stored inputs take numbers, categories and tokens instead."""
     nodes, gaps = _Nodes(), [str(cell) for cell in data.missing or ()]
-    texts = [column.categories for column in schema.columns if column.categories is not None]
-    parts = [_numbers(nodes, gaps)]
-    for index, names in enumerate(texts):
+    numbers = sum(column.categories is None for column in schema.columns)
+    lists = [c.categories for c in schema.columns if c.categories is not None and not c.is_text]
+    texts = [column for column in schema.columns if column.is_text]
+    has_numbers = numbers or not texts
+    parts = [_numbers(nodes, gaps)] if has_numbers else []
+    for index, names in enumerate(lists):
         if names:
             parts.append(_one_hot(nodes, index, patterns(names, data.spellings), gaps))
-    # The parts have all numbers first, and the model has the table's order.
-    is_category = [category is not None for _, category in schema.features]
-    order = nodes.constant(np.argsort(is_category, kind="stable").argsort(), np.int64)
+    if texts:
+        parts.append(nodes.add("Flatten", nodes.add("Cast", TOKENS, to=TensorProto.FLOAT)))
+    # The parts have numbers first and tokens last, and the model has the table's order.
+    ranks = [(c.categories is not None) + c.is_text for c in schema.columns for _ in c.values]
+    order = nodes.constant(np.argsort(ranks, kind="stable").argsort(), np.int64)
     stored = nodes.add("Gather", nodes.add("Concat", *parts, axis=1), order, axis=1)
 
     _rename_input(graph, stored)
     for node in reversed(nodes.all):
         graph.node.insert(0, node)
-    graph.input[0].type.tensor_type.shape.dim[1].dim_value = len(schema.columns) - len(texts)
-    if texts:
-        shape = ("batch", len(texts))
+    graph.input[0].type.tensor_type.shape.dim[1].dim_value = numbers
+    if not has_numbers:
+        del graph.input[0]
+    if lists:
+        shape: list[str | int] = ["batch", len(lists)]
         graph.input.append(helper.make_tensor_value_info(CATEGORIES, TensorProto.STRING, shape))
+    if texts:
+        shape = ["batch", len(texts), texts[0].width]
+        graph.input.append(helper.make_tensor_value_info(TOKENS, TensorProto.INT64, shape))
 
 
 def _numbers(nodes: _Nodes, gaps: list[str]) -> str:

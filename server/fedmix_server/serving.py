@@ -15,7 +15,7 @@ from fedmix_common.errors import DivergedError, FedmixError, StorageError
 from fedmix_common.experiment import Experiment
 from fedmix_common.methods.custom import MethodFile, tracing_mistakes
 from fedmix_common.models import ModelFactory
-from fedmix_common.pretrained.forms import FindBackbone, for_whole_model
+from fedmix_common.pretrained.forms import FindBackbone, for_whole_model, no_backbone
 from fedmix_common.wire.address import Address
 from fedmix_server.coordinator import Coordinator
 from fedmix_server.population.base import Population
@@ -48,7 +48,7 @@ class ServerPlan:
     listen: Address
     fingerprint: str = ""  # of the data that the coordinator holds
     advertise: Address | None = None
-    find_backbone: FindBackbone = lambda takes: None  # in a sites run
+    find_backbone: FindBackbone = no_backbone  # in a sites run
     head: "ServerPlan | None" = None  # the run that comes before tuning; only its data counts
     identity: Identity | None = None  # the user's own certificates
     factory: ModelFactory | None = None

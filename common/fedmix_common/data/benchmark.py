@@ -22,7 +22,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.indices import LONGEST_CLIENT_NAME
 from fedmix_common.pretrained.features import Hardware
-from fedmix_common.pretrained.forms import FindBackbone
+from fedmix_common.pretrained.forms import FindBackbone, no_backbone
 from fedmix_common.seeds import random_for
 
 log = logging.getLogger("fedmix")
@@ -33,7 +33,7 @@ _Rows = dict[str, np.ndarray]  # by client, ascending rows of a corpus
 def load_benchmark(
     experiment: Experiment,
     path: Path | None,
-    find_backbone: FindBackbone = lambda takes: None,
+    find_backbone: FindBackbone = no_backbone,
     hardware: Hardware | None = None,
 ) -> Benchmark:
     """Read and split the data at `path`, or download a public set if there is no path.

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from fedmix_common.data.backbone import TOKEN_SCALE
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.models.head import Head
+from fedmix_common.models.layers import batch_norms
 from fedmix_common.pretrained.encoder import Encoder, encoder_of
 from fedmix_common.pretrained.forms import for_head
 
@@ -31,14 +32,12 @@ class Features(nn.Module):
 class WholeModel(nn.Module):
     """Its state_dict lacks what stays as it is in the backbone's files, so that never travels."""
 
-    def __init__(self, schema: DataSchema, outputs: int, tune: str) -> None:
+    def __init__(self, schema: DataSchema, outputs: int, tune: str = "all") -> None:
         super().__init__()
         assert schema.backbone
         encoder = encoder_of(schema.backbone)
         if tune == "lora":
             _add_adapters(encoder.network)
-        else:
-            encoder.requires_grad_(tune == "all")
         _keep_frozen_out_of_state(encoder)
         self.features, self.head = Features(schema, encoder), Head(for_head(schema), outputs)
 
@@ -75,6 +74,8 @@ def _add_adapters(network: nn.Module) -> None:
 
 
 def _keep_frozen_out_of_state(network: nn.Module) -> None:
+    for layer in batch_norms(network):
+        vars(layer)["track_running_stats"] = False  # or loading a state would look for its count
     for layer in network.modules():
         tensors = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
         for name, tensor in tensors:

@@ -16,6 +16,11 @@ from fedmix_common.experiment.data import TINY_SIDE
 FindBackbone = Callable[[Takes | None], Backbone | None]
 
 
+def no_backbone(takes: Takes | None) -> None:
+    if takes:
+        raise InputError(f"These {takes} need a pretrained model, and none was given.")
+
+
 def wanted_by(sites: Collection[SiteDescription], experiment: Experiment) -> Takes | None:
     """What the run's backbone must take, if it has one."""
     model = experiment.model

@@ -36,12 +36,15 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.indices import label_of
 from fedmix_common.pretrained.features import Hardware
-from fedmix_common.pretrained.forms import FindBackbone, on_backbone, wanted_by
+from fedmix_common.pretrained.forms import FindBackbone, no_backbone, on_backbone, wanted_by
 from fedmix_common.seeds import random_for
 
 
 def read_for_benchmark(
-    experiment: Experiment, path: Path, find_backbone: FindBackbone, hardware: Hardware
+    experiment: Experiment,
+    path: Path,
+    find_backbone: FindBackbone = no_backbone,
+    hardware: Hardware | None = None,
 ) -> Corpus:
     try:
         files = list_files(path) if path.is_dir() else [path]
@@ -97,7 +100,7 @@ def _build(
     experiment: Experiment,
     dataset: RawDataset,
     backbone: Backbone | None,
-    hardware: Hardware,
+    hardware: Hardware | None,
     folder: Path,
 ) -> None:
     data, path = experiment.data, Path(dataset.source)
