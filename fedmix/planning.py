@@ -123,6 +123,8 @@ def run_server(
         run_to_end(serving.serve(plan), errands)
     for caveat in caveats_of(read_status(plan.out)):
         log.warning("%s", caveat)
+    if plan.head:
+        _compare_with_head(RunFolder(plan.out))
     return RunResult(plan.out)
 
 
@@ -150,6 +152,18 @@ def _explain_recipe(experiment: Experiment) -> None:
         log.info(
             "The default recipe adds momentum and a moving average to what aggregate returns, as "
             "it does for every method. To leave it as it is, --set recipe=plain."
+        )
+
+
+def _compare_with_head(folder: RunFolder) -> None:
+    tuned, head = (each.delivered_metrics().validation_loss for each in (folder, folder.head))
+    if tuned is not None and head is not None:
+        verdict = "Tuning helped" if tuned < head else f"Use the run in {folder.head.path}"
+        log.info(
+            "%s: the validation loss is %.4f, and was %.4f with the head alone.",
+            verdict,
+            tuned,
+            head,
         )
 
 

@@ -192,6 +192,7 @@ def test_a_folder_is_found_from_the_experiments_file(tmp_path):
 def test_transformers_is_imported_only_when_used():
     program = (
         "import sys, fedmix.running, fedmix.inference, fedmix.exporting, fedmix.inspection, "
-        "fedmix_client.runner; sys.exit(bool({'transformers', 'peft', 'timm'} & sys.modules.keys()))"
+        "fedmix_client.runner\n"
+        "sys.exit(bool({'transformers', 'peft', 'timm'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from fedmix_common.data.schema import DataSchema
 
 _HEAD_DECAY = 2.0  # over the records
-_HEAD_ROUNDS = {"rounds": 100}
 _BEFORE_TUNING_TOO = (
     *("seed", "clients_per_round", "data.", "partition.", "model.name", "sites.", "personal."),
     *("stopping.holdout", "aggregate.rule", "aggregate.trim", "aggregate.clip"),
@@ -39,7 +38,7 @@ def for_head(experiment: Experiment) -> Experiment:
         for key, value in experiment.given().items()
         if key.startswith(_BEFORE_TUNING_TOO)
     }
-    return from_keys(kept | {"method.name": "fedavg", "sites.compare": False} | _HEAD_ROUNDS)
+    return from_keys(kept | {"method.name": "fedavg"})
 
 
 def _model_for(experiment: Experiment, schema: "DataSchema") -> str:
@@ -61,7 +60,7 @@ def _for_vectors(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]
         "train.weight_decay": _weight_decay(schema.records or 10_000),
         # FedMix scales the inputs by 1 - lam, which would move the edges that the model learns.
         "method.lam": 0.005,
-        "sites.compare": True,
+        "sites.compare": not schema.backbone,
     }
     if schema.backbone and all(column.is_text for column in schema.columns):
         values["train.weight_decay"] = _HEAD_DECAY / (schema.records or 10_000)

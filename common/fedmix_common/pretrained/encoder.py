@@ -47,9 +47,19 @@ class Encoder(nn.Module):
         # An empty text may have no token at all, and attention needs one.
         is_first = torch.arange(tokens.shape[1], device=tokens.device) == 0
         is_seen = (tokens != PADDING) | is_first
-        if not torch.compiler.is_exporting():
-            longest = int(is_seen.sum(1).max())
-            tokens, is_seen = tokens[:, :longest], is_seen[:, :longest]
+        if torch.compiler.is_exporting():
+            return self._mean_state(tokens, is_seen)
+        # Texts of like length go together, so that little is spent on padding.
+        lengths, order = is_seen.sum(1).cpu().sort(descending=True, stable=True)
+        parts, start = [], 0
+        while start < len(order):
+            longest = int(lengths[start])
+            end = int((lengths > longest // 2).sum()) if tokens.is_cpu else len(order)
+            rows, start = order[start:end], end
+            parts.append(self._mean_state(tokens[rows, :longest], is_seen[rows, :longest]))
+        return torch.cat(parts)[order.argsort()]
+
+    def _mean_state(self, tokens: Tensor, is_seen: Tensor) -> Tensor:
         output = self.network(input_ids=tokens.clamp(min=0), attention_mask=is_seen.long())
         states: Tensor = output.last_hidden_state.float() * is_seen[..., None]
         return states.sum(1) / is_seen.sum(1, keepdim=True)

@@ -49,7 +49,7 @@ def image_batches(
 
 
 def token_batches(tokens: np.ndarray, hardware: Hardware) -> Iterator[Batch]:
-    """Texts of like length go together, so that next to nothing is spent on padding."""
+    """The longest texts first, in batches of about as many tokens."""
     lengths = np.concatenate(
         [(part != PADDING).sum(1) for part in np.array_split(tokens, len(tokens) // 4096 + 1)]
     )
