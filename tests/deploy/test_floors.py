@@ -12,6 +12,7 @@ from support.deployment import ROOT, read_metrics, run
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
 TESTS = ["tests/data/test_downloads.py", "tests/files", "tests/monitoring/test_report.py"]
+TESTS += ["tests/pretrained/test_backbones.py"]
 FEATURES = """
 import docker, PIL.features
 assert PIL.features.check("avif") and docker.from_context
@@ -23,7 +24,10 @@ def test_the_declared_floors_work(tmp_path):
     floors = [each.replace(">=", "==") for each in declared if not each.startswith("torch")]
     python = tmp_path / "venv/bin/python"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(python, "-I", "-m", "pip", "install", "--quiet", "--no-compile", *floors)
+    install = [python, "-I", "-m", "pip", "install", "--quiet", "--no-compile"]
+    needing_torch = [each for each in floors if each.startswith(("peft", "timm"))]
+    run(*install, *(each for each in floors if each not in needing_torch))
+    run(*install, "--no-deps", *needing_torch)
     # torch is too large to install twice, so it is borrowed, and with it pytest and fedmix.
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     borrowed = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"

@@ -3,11 +3,13 @@
 import csv
 import json
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
 
 import fedmix
+from support.backbones import TOPICS, text_model, write_messages
 from support.deployment import (
     FEDMIX,
     SITE_CLASSES,
@@ -87,3 +89,29 @@ def test_the_shared_model_beats_every_sites_own(tmp_path):
     together = accuracy_on(tables["test"], shared)
     print(f"shared model: {together:.1%}; own models: {own}")
     assert together > max(own.values()) + 0.2
+
+
+def test_sites_get_a_pretrained_model_from_the_coordinator_alone(tmp_path):
+    model, out, secrets = text_model(tmp_path / "model"), tmp_path / "run", tmp_path / "keys"
+    settings = {"data.source": "sites", "partition.clients": 3, "rounds": 12}
+    settings["model.name"] = f"hf:{model}"
+    with ExitStack() as stack:
+        hub, sites = make_network(stack)
+        server = [*inside(hub), *FEDMIX, "server", "--advertise", COORDINATOR, "--out", out]
+        server += ["--secrets", secrets, *(f"--set={key}={settings[key]}" for key in settings)]
+        processes = [stack.enter_context(started(*server))]
+        wait_until((secrets / "invite.json").exists, "the coordinator")
+        shutil.rmtree(model)
+        for (name, site), topic in zip(sites.items(), TOPICS, strict=True):
+            data = write_messages(tmp_path / f"{name}.csv", [topic], 150)
+            client = [*FEDMIX, "client", "--invite", secrets / "invite.json", "--data", data]
+            homes = dict.fromkeys(["XDG_STATE_HOME", "XDG_CACHE_HOME"], str(tmp_path / name))
+            words = [*inside(site), *client, "--name", name]
+            processes.append(stack.enter_context(started(*words, env=os.environ | homes)))
+
+        assert [process.wait(400) for process in reversed(processes)] == [0] * 4
+
+    metrics = read_metrics(out)
+    assert metrics[-1]["accuracy"] > 0.9
+    size = (out / "backbone/model.safetensors").stat().st_size
+    assert 3 * size < sum(line["tensor_bytes"].get("backbone", 0) for line in metrics) < 4 * size
