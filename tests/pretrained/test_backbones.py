@@ -48,8 +48,8 @@ def features(path, experiment, schema):
     [
         ("bert", {}),
         ("mpnet", SMALL | {"intermediate_size": 8, "max_position_embeddings": 26}),
-        ("gpt2", {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 24}),
-        ("t5", {"d_model": 16, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 2}),
+        ("gpt2", {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 24}),
+        ("t5", {"d_model": 16, "d_ff": 8, "d_kv": 4, "num_layers": 2, "num_heads": 2}),
     ],
 )
 def test_text_features_are_the_mean_of_the_models_states(tmp_path, caplog, kind, options):
@@ -62,8 +62,11 @@ def test_text_features_are_the_mean_of_the_models_states(tmp_path, caplog, kind,
     model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     model = model.encoder if kind == "t5" else model
     tokens = [tokenizer(text, truncation=True, return_tensors="pt").input_ids for text in texts]
-    wanted = torch.cat([model(each).last_hidden_state.mean(1) for each in tokens])
-    torch.testing.assert_close(features(table, experiment, schema), normalize(wanted))
+    outputs = [model(each, output_hidden_states=True) for each in tokens]
+    last = torch.cat([each.last_hidden_state.mean(1) for each in outputs])
+    middle = torch.cat([each.hidden_states[1].mean(1) for each in outputs])
+    wanted = normalize(torch.cat([normalize(last), normalize(middle)], 1))
+    torch.testing.assert_close(features(table, experiment, schema), wanted)
     assert "1 of the 5 texts in column 'text' are longer than the 24 tokens" in caplog.text
 
 

@@ -60,9 +60,13 @@ class Encoder(nn.Module):
         return torch.cat(parts)[order.argsort()]
 
     def _mean_state(self, tokens: Tensor, is_seen: Tensor) -> Tensor:
-        output = self.network(input_ids=tokens.clamp(min=0), attention_mask=is_seen.long())
-        states: Tensor = output.last_hidden_state.float() * is_seen[..., None]
-        return states.sum(1) / is_seen.sum(1, keepdim=True)
+        """Of the last layer and the middle one, which has kept more of the wording."""
+        states = self.network(
+            input_ids=tokens.clamp(min=0), attention_mask=is_seen.long(), output_hidden_states=True
+        ).hidden_states
+        layers = states[-1], states[len(states) // 2]
+        sums = [(layer.float() * is_seen[..., None]).sum(1) for layer in layers]
+        return torch.cat([functional.normalize(each) for each in sums], dim=1)
 
 
 def encoder_of(backbone: Backbone) -> Encoder:
