@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from fedmix_common.data.files import read_for_benchmark, read_labelled, save_dataset
 from fedmix_common.errors import InputError
+from fedmix_common.experiment import load_experiment
 from support.own_files import experiment, owners
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
@@ -45,7 +46,7 @@ def test_every_mode_and_orientation_gives_the_same_pixels(tmp_path):
 def test_photos_become_small_squares_and_keep_their_parts(tmp_path):
     for name, size in {"train/a": (300, 200), "train/b": (90, 400), "test/b": (80, 80)}.items():
         save(Image.new("RGB", size, "red"), tmp_path / name / "photo.jpg")
-    files = read_for_benchmark(experiment(), tmp_path)
+    files = read_for_benchmark(load_experiment(experiment(), {"model.name": "cnn"}), tmp_path)
     assert (files.records.x.shape, files.test.records.y.tolist()) == ((2, 3, 64, 64), [1])
     assert read_for_benchmark(experiment(image_size=20), tmp_path).schema.input_shape == (3, 20, 20)
     assert len(read_labelled(tmp_path, experiment(), files.schema)) == 1
