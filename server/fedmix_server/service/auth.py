@@ -16,10 +16,6 @@ def token_digest(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
     return digest(str(header).removeprefix("Bearer "))
 
 
-async def _deny(_requests: Any, context: Any) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing, wrong or revoked.")
-
-
 class RequireToken(grpc.aio.ServerInterceptor):
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
@@ -30,8 +26,13 @@ class RequireToken(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         if token_digest(handler_call_details.invocation_metadata) not in self._secrets.grants():
-            return grpc.stream_stream_rpc_method_handler(_deny)
+            return grpc.stream_stream_rpc_method_handler(self._deny)
         handler = await continuation(handler_call_details)
         if handler is None and handler_call_details.method.startswith("/fedmix."):
             log.warning("A worker with another version of fedmix is turned away. Install this one.")
         return handler
+
+    async def _deny(self, _requests: Any, context: Any) -> None:
+        self._secrets.note_try(token_digest(context.invocation_metadata()), context.peer())
+        reason = "The token is missing, wrong or revoked."
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)

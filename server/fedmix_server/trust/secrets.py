@@ -2,16 +2,19 @@
 
 import hashlib
 import secrets
+import time
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from urllib.parse import unquote
 
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
+from fedmix_common.audit import AUDIT_FILE, AuditLog
 from fedmix_common.errors import InputError, RefusedError, StorageError
 from fedmix_common.storage import write_atomically
 from fedmix_common.wire.address import Address
@@ -19,6 +22,8 @@ from fedmix_common.wire.invite import FINISHED_MARK, Invite
 from fedmix_server.trust.certificates import Identity, make_identity
 
 _LONGEST_NAME = 64
+_COMMON = "(common)"  # the common invite, in the audit log; no site can have this name
+_MOST_TRIES = 60  # logged of one invite in a minute, so that a stranger cannot fill the disk
 _NAME_PUNCTUATION = " _.,-'&()\u2019\u00b7\u30fb\u200c\u200d"  # some scripts spell with joiners
 
 
@@ -33,6 +38,17 @@ class _Keys(BaseModel):
     common_token: str | None = Field(default_factory=_new_token)
     named_tokens: dict[str, str] = {}
     name_owners: dict[str, str] = {}  # the digest of the site key that first used each name
+    ended_tokens: dict[str, str] = {}  # by digest, whose invite each was
+
+    def end(self, name: str) -> bool:
+        """End the name's invite, or the common one. Returns whether there was one."""
+        if name == _COMMON:
+            token, self.common_token = self.common_token, None
+        else:
+            token = self.named_tokens.pop(name, None)
+        if token:
+            self.ended_tokens[digest(token)] = name
+        return token is not None
 
 
 @dataclass(frozen=True)
@@ -49,9 +65,13 @@ class Secrets:
         self.private = folder / "private"
         self.common_invite = folder / "invite.json"
         self.probe_invite = self.private / "probe.json"
+        # A coordinator that cannot write it warns and goes on. A site would send nothing.
+        self.audit = AuditLog(self.private / AUDIT_FILE, is_required=False)
         self._path = self.private / "keys.json"
         self._grants: dict[str, Grant] = {}
         self._grants_from = b""
+        self._ended: dict[str, str] = {}
+        self._tries: dict[tuple[str, str], float] = {}  # when each was logged
 
     def own_identity(self) -> Identity:
         with self._editing() as keys:
@@ -75,6 +95,7 @@ class Secrets:
                 self._write_invite(self._named_invite(name), token)
             if keys.common_token:
                 self._write_invite(self.common_invite, keys.common_token)
+                self.audit.record("invite issued", invite=_COMMON)
             probe.write(self.probe_invite)
 
     def mark_finished(self, finished: bool) -> None:
@@ -89,9 +110,12 @@ class Secrets:
         if not self.probe_invite.exists():
             raise InputError("No coordinator has used this folder. Start `fedmix server` first.")
         with self._editing() as keys:
-            keys.common_token = None
+            ended = [each for each in (_COMMON, name) if keys.end(each)]
             keys.named_tokens[name] = _new_token()
             self._write_invite(self._named_invite(name), keys.named_tokens[name])
+        for each in ended:
+            self.audit.record("invite revoked", invite=each)
+        self.audit.record("invite issued", invite=name)
         self.common_invite.unlink(missing_ok=True)
         return self._named_invite(name)
 
@@ -103,7 +127,8 @@ class Secrets:
                 "invite, give each of the others a named one."
             )
         with self._editing() as keys:
-            del keys.named_tokens[name]
+            keys.end(name)
+        self.audit.record("invite revoked", invite=name)
         self._named_invite(name).unlink(missing_ok=True)
 
     def grants(self) -> dict[str, Grant]:
@@ -115,8 +140,19 @@ class Secrets:
             if keys.common_token:
                 grants[keys.common_token] = Grant(True)
             self._grants = {digest(token): grant for token, grant in grants.items()}
-            self._grants_from = content
+            self._ended, self._grants_from = keys.ended_tokens, content
         return self._grants
+
+    def note_try(self, token_digest: str, peer: str) -> None:
+        """Log a call that `grants` does not allow: once a minute for an invite and an address."""
+        now, invite = time.monotonic(), self._ended.get(token_digest, "(unknown)")
+        address = unquote(peer).rpartition(":")[0]
+        self._tries = {key: then for key, then in self._tries.items() if now - then < 60}
+        # Strangers must not crowd out the try of an invite that once was valid.
+        has_room = sum(logged == invite for logged, _ in self._tries) < _MOST_TRIES
+        if has_room and (invite, address) not in self._tries:
+            self._tries[invite, address] = now
+            self.audit.record("invite tried", invite=invite, address=address)
 
     def bind_name(self, name: str, site_key: str) -> None:
         with self._editing() as keys:
