@@ -2,7 +2,7 @@
 
 import logging
 
-from fedmix_client.site.ledger import Entry, Match
+from fedmix_client.site.ledger import Entry, Match, Opening
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.terms import Terms, grouping_for
 from fedmix_common.data.files.raw_dataset import RawDataset
@@ -58,6 +58,21 @@ def is_mended(
     told = entry.digest, entry.terms.label, entry.terms.columns, entry.terms.layout
     is_same_data = path == entry.path or earlier.overlap == 1
     return is_same_data and told != (dataset.digest, terms.label, terms.columns, terms.layout)
+
+
+def check_opening(entry: Entry, wanted: Opening, policy: SitePolicy) -> bool:
+    """Whether it takes the owner's consent. Raises if that is lacking."""
+    earlier = [each for each in entry.openings if each.what == wanted.what]
+    if not earlier or any(each.members == wanted.members for each in earlier):
+        return False
+    if policy.allow_new_release and all(each.consent_id != policy.consent_id for each in earlier):
+        return True
+    old, new = set(earlier[-1].members), set(wanted.members)
+    raise RefusedError(
+        f"This site's {wanted.what} were summed with other sites before: {len(old - new)} of those "
+        f"are gone, and {len(new - old)} are new. The difference of two sums can show one site's "
+        "part. To consent to a sum with these sites, restart with --allow-new-release."
+    )
 
 
 def _new_classes(entry: Entry, dataset: RawDataset) -> list[str]:

@@ -27,6 +27,16 @@ from fedmix_common.storage import state_dir, write_atomically
 _RELATED = 0.1  # of the smaller set; unrelated sets may share a few records, such as blank images
 
 
+class Opening(BaseModel):
+    """A sum that held values of the entry, and that the site let be opened."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    what: str
+    members: tuple[str, ...]  # their identities, sorted
+    consent_id: str
+
+
 class Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -43,6 +53,7 @@ class Entry(BaseModel):
     described_by: str = ""  # the `consent_id` of the process that wrote the description
     grouping: Grouping | None = None
     layout: DataSchema | None = None  # of the means, once there are any
+    openings: tuple[Opening, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Collection
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -11,8 +12,8 @@ from torch import Tensor
 from fedmix_client.means.averaging import draw_groups
 from fedmix_client.means.privacy import private_means, private_names
 from fedmix_client.site import ledger
-from fedmix_client.site.consent import is_mended, stands
-from fedmix_client.site.ledger import Entry, Match
+from fedmix_client.site.consent import check_opening, is_mended, stands
+from fedmix_client.site.ledger import Entry, Match, Opening
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release, check_size, exact_means
 from fedmix_client.site.secret import site_secret
@@ -23,6 +24,7 @@ from fedmix_client.site.terms import (
     check_grouping,
     grouping_for,
 )
+from fedmix_common.audit import site_audit
 from fedmix_common.data.agreement import declared_names
 from fedmix_common.data.description import MAX_DESCRIPTION_BYTES, SiteDescription
 from fedmix_common.data.files import describing
@@ -58,7 +60,7 @@ class Releases:
         dry: bool,
     ) -> None:
         self._dataset, self._experiment, self._dry = dataset, experiment, dry
-        self._secret, self._process = site_secret(), policy.consent_id
+        self._secret, self._policy = site_secret(), policy
         self._decoded: dict[tuple[tuple[int, ...], bool], Array] = {}
         keyed = (
             hashlib.blake2s(record, key=self._secret, digest_size=8).digest()
@@ -72,11 +74,13 @@ class Releases:
             if earlier and is_mended(earlier[-1], dataset, terms, path, policy):
                 # Statistics of two splits of the same records could be subtracted.
                 terms = terms.model_copy(update={"holdout": earlier[-1].entry.terms.holdout})
-                self._begin(terms, earlier, path, earlier[-1].entry.consent_id)
+                self._begin(terms, earlier, path, earlier[-1].entry)
             elif earlier and stands(earlier, dataset, terms, policy, experiment):
                 self._keep(earlier[-1].entry)
             else:
-                self._begin(terms, earlier, path, policy.consent_id)
+                if earlier:
+                    self.note_consent("a new release")
+                self._begin(terms, earlier, path)
         self._first_entry = earlier[0].entry if earlier else self.entry
 
     def join(self) -> None:
@@ -88,6 +92,27 @@ class Releases:
             if ledger.matches(self._marks, self.entry.path)[-1].entry.name != self.entry.name:
                 raise RefusedError("Another process has since described these records otherwise.")
             self._save(self.entry.model_copy(update={"has_joined": True}), means)
+
+    def check_members(self, what: str, identities: Collection[str]) -> None:
+        """Values that do not change go into sums with the same sites only."""
+        with ledger.locked():
+            self.entry, _ = ledger.reread(self.entry)
+        check_opening(self.entry, self._opening(what, identities), self._policy)
+
+    def note_members(self, what: str, identities: Collection[str]) -> None:
+        """Call it before the sum can be opened."""
+        wanted = self._opening(what, identities)
+        with ledger.locked():
+            self.entry, means = ledger.reread(self.entry)
+            if check_opening(self.entry, wanted, self._policy):
+                self.note_consent(f"a sum of {what} with other sites", members=wanted.members)
+            openings = self.entry.openings
+            if not any((each.what, each.members) == (what, wanted.members) for each in openings):
+                self._save(self.entry.model_copy(update={"openings": (*openings, wanted)}), means)
+
+    def note_consent(self, to: str, **details: object) -> None:
+        if not self._dry:
+            site_audit().record("consent", to=to, **details)
 
     def marks(self, salt: str) -> pb.Marks:
         """Hashes by which a coordinator knows these records, and this holdout, again."""
@@ -133,6 +158,10 @@ class Releases:
                 self._save(self._with_grouping())
         return self._groups(self.entry)
 
+    def _opening(self, what: str, identities: Collection[str]) -> Opening:
+        members = tuple(sorted(identities))
+        return Opening(what=what, members=members, consent_id=self._policy.consent_id)
+
     def _wanted_terms(self, policy: SitePolicy) -> Terms:
         dataset, data = self._dataset, self._experiment.data
         is_table = not dataset.inputs.shape
@@ -148,11 +177,14 @@ class Releases:
             else {},
         )
 
-    def _begin(self, terms: Terms, earlier: list[Match], path: str | None, consent_id: str) -> None:
+    def _begin(
+        self, terms: Terms, earlier: list[Match], path: str | None, mended: Entry | None = None
+    ) -> None:
         self.rows = self._split(terms)
         self._held_out = self._marks.records[self.rows[1]]
         generation = earlier[-1].entry.generation + 1 if earlier else 0
-        self._save(self._new_entry(terms, generation, path, consent_id))
+        entry = self._new_entry(terms, generation, path, (mended or self._policy).consent_id)
+        self._save(entry.model_copy(update={"openings": mended.openings if mended else ()}))
 
     def _keep(self, entry: Entry) -> None:
         self.entry, dataset = entry, self._dataset
@@ -199,7 +231,7 @@ class Releases:
             terms=terms,
             description=site,
             has_joined=False,
-            described_by=self._process,
+            described_by=self._policy.consent_id,
             spent_on_names=bool(terms.budget and not data.classes and site.task != "regression"),
         )
 
