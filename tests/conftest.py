@@ -35,3 +35,9 @@ def lab(tmp_path, caplog):
 def known_secret(private_state):
     """A site's draws come from its secret, so this seeds them."""
     write_atomically(state_dir() / "site-secret", bytes(32))
+
+
+@pytest.fixture
+def seeded_sites(known_secret, monkeypatch):
+    """Sites draw their batches from the experiment's seed, so that a run repeats."""
+    monkeypatch.setattr("fedmix_client.client_data.SiteData.seed", lambda self: None)

@@ -1,5 +1,6 @@
 """What a worker knows of its clients: parts of a benchmark, or one site's own records."""
 
+import secrets
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +37,10 @@ class ClientData(ABC):
 
     def validation(self, client: str) -> Subset:
         raise MalformedError("a benchmark's validation records are the coordinator's")
+
+    def seed(self) -> int | None:
+        """For one task's draws, if they are not to follow the experiment's seed."""
+        return None
 
     def load_state(self, task: pb.Task, sent: Tensors) -> Tensors:
         """What a client kept. In a benchmark it follows the client, through the coordinator."""
@@ -86,6 +91,10 @@ class SiteData(ClientData):
             return self._site.release_means()
         subset, groups = self._site.grouped, self._site.hidden_groups()
         return release_means(self._experiment, self.schema, client, 0, subset, encode, groups)
+
+    def seed(self) -> int | None:
+        """Secret and fresh, or a round that is trained again could be subtracted exactly."""
+        return secrets.randbits(128)
 
     def load_state(self, task: pb.Task, sent: Tensors) -> Tensors:
         is_repeatable = task.kind == pb.Task.TRAIN  # its own round's state may be there already

@@ -34,9 +34,7 @@ class ComputeThread:
         if experiment.is_sites_run != (self._plan.data is not None):
             raise RefusedError("A worker is a site if and only if it was started with --data.")
         self._slot = welcome.slot
-        return await self._on_thread(
-            lambda runner: runner.greet(experiment, welcome.method, self._salt)
-        )
+        return await self._on_thread(lambda runner: runner.greet(experiment, welcome, self._salt))
 
     async def prepare(self, schema: str) -> pb.WorkerMessage:
         def prepare(runner: "TaskRunner") -> pb.WorkerMessage:

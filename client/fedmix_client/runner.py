@@ -1,5 +1,6 @@
 """A worker's data, model and device, and the tasks that it does with them. Runs on one thread."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from fedmix_client.engines.replica import Job, Trained
 from fedmix_client.held_model import HeldModel
 from fedmix_client.means.sharing import noise_pool
 from fedmix_client.plan import WorkerPlan
+from fedmix_client.site.membership import check_federation
 from fedmix_common.cores import available_cores
 from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
@@ -25,6 +27,8 @@ from fedmix_common.errors import InputError
 from fedmix_common.evaluation import evaluate
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.auto import choices_for, with_choices
+from fedmix_common.masking.addend import Addend
+from fedmix_common.masking.scores import headline_of, score_addend
 from fedmix_common.methods.base import Method
 from fedmix_common.methods.catalogue import make_method
 from fedmix_common.methods.context import Tensors
@@ -32,6 +36,7 @@ from fedmix_common.methods.custom import MethodFile, tracing_mistakes
 from fedmix_common.models import build_model, mean_shape, resolve_factory
 from fedmix_common.models.mix_point import HiddenMixPoint
 from fedmix_common.seeds import random_for
+from fedmix_common.tasks import Score
 from fedmix_common.tensors.codec import join_groups, pack, split_groups, unpack
 from fedmix_common.tensors.flat import FlatTensors, MalformedError
 from fedmix_common.updates.pipeline import Upload
@@ -39,6 +44,7 @@ from fedmix_common.wire import fedmix_pb2 as pb
 
 if TYPE_CHECKING:
     from fedmix_client.site.site import Site
+    from fedmix_client.site.sums import SiteSums
 
 Payloads = Mapping[str, FlatTensors]
 Answer = tuple[pb.Result, Payloads]
@@ -49,6 +55,7 @@ class TaskRunner:
     _experiment: Experiment  # with the values that suit the data
     _data: ClientData
     _site: "Site"
+    _sums: "SiteSums"
 
     def __init__(self, plan: WorkerPlan, slot: int) -> None:
         self._plan = plan
@@ -60,15 +67,21 @@ class TaskRunner:
         self._made_from: tuple[Experiment, DataSchema | None, str] | None = None
         self._held = HeldModel()
 
-    def greet(self, experiment: Experiment, method_digest: str, salt: str) -> pb.WorkerMessage:
+    def greet(self, experiment: Experiment, welcome: pb.Welcome, salt: str) -> pb.WorkerMessage:
         """A site describes its data, and a benchmark worker gets ready at once."""
-        self._told, self._method_digest = experiment, method_digest
+        self._told, self._method_digest = experiment, welcome.method
         self._load_own_code()
         if self._plan.data is None:
             return self.prepare(None)
         from fedmix_client.site.site import Site  # benchmark workers start faster without it
+        from fedmix_client.site.sums import SiteSums
 
         self._made_from = None
+        with tracing_mistakes(self._method_file):
+            check_federation(
+                self._plan.policy, experiment, make_method(experiment, self._method_file)
+            )
+        self._sums = SiteSums(self._plan.policy, experiment, welcome)
         self._site = Site(self._plan.data, self._plan.policy, experiment, self._plan.settings)
         description = self._site.describe().model_dump_json()
         return pb.WorkerMessage(description=description, marks=self._site.marks(salt))
@@ -79,6 +92,7 @@ class TaskRunner:
             self._made_from = None
             if schema:
                 self._data = SiteData(experiment, self._site, schema)
+                self._sums.agree_on(schema)
             else:
                 self._data = BenchmarkData(experiment, self._plan.benchmark_data)
             choices = choices_for(experiment, self._data.schema)
@@ -104,6 +118,13 @@ class TaskRunner:
                 raise MalformedError("a site is exactly one client")
             if self._plan.threads is None and self._device.type == "cpu":
                 torch.set_num_threads(max(1, self._cores // max(1, task.host_workers)))
+            match task.kind:
+                case pb.Task.UPLOAD:
+                    return pb.Result(), self._sums.upload(task.roster)
+                case pb.Task.OPEN:
+                    return pb.Result(seed=self._sums.open(task.roster.attempt)), {}
+                case pb.Task.STATISTICS | pb.Task.MEAN_SUMS:
+                    return self._offer(task, payloads, self._addend(task))
         model = self._experiment.model
         is_builtin = not model.is_custom and ":" not in model.name
         with repeatable(self._device, is_builtin=is_builtin), tracing_mistakes(self._method_file):
@@ -112,7 +133,7 @@ class TaskRunner:
             match task.kind, "model" in payloads:
                 case pb.Task.TRAIN, True:
                     return self._train(task, payloads, interrupted)
-                case pb.Task.EVALUATE | pb.Task.FINE_TUNE, True:
+                case pb.Task.VALIDATE | pb.Task.EVALUATE | pb.Task.FINE_TUNE, True:
                     return self._score(task, payloads, interrupted)
                 case pb.Task.COMPARE, True:
                     return self._compare(task, payloads, interrupted)
@@ -120,8 +141,17 @@ class TaskRunner:
                     return self._make_means(task)
         raise MalformedError("the task is of an unknown kind, or came without a model")
 
+    def _addend(self, task: pb.Task) -> Addend:
+        """For a sum that needs no model."""
+        raise MalformedError("the task is of an unknown kind")
+
+    def _offer(self, task: pb.Task, payloads: Payloads, addend: Addend) -> Answer:
+        return pb.Result(offer=self._sums.offer(task, payloads, addend)), {}
+
     def _train(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
         pipeline = self._held.pipeline
+        if self._plan.data is not None and not pipeline.masking:
+            self._sums.refuse_unmasked("updates")
         upload = Upload(pipeline, payloads["model"], len(task.clients), self._device)
         places = {client: str(index) for index, client in enumerate(task.clients)}
         losses, states, extras = [], {}, {}
@@ -138,7 +168,10 @@ class TaskRunner:
 
         self._engine.train(self._jobs(task, payloads), deliver, interrupted)
         records = sum(len(self._data.subset(client)) for client in task.clients)
-        return pb.Result(records=records, loss=math.fsum(losses) / records), {
+        loss = math.fsum(losses) / records
+        if masking := pipeline.masking:
+            return self._offer(task, payloads, masking.at_worker(upload.packed(), loss, records))
+        return pb.Result(records=records, loss=loss), {
             "update": upload.packed(),
             "state": pack(join_groups(states)),
             "extras": pack(join_groups(extras)),
@@ -146,25 +179,28 @@ class TaskRunner:
 
     def _score(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
         """Each client's model on its own held-out records, after plain fine-tuning if asked."""
-        experiment, sums = self._experiment, {}
-        epochs, parts = experiment.personal.epochs, {"test": self._data.held_out}
-        if task.kind == pb.Task.EVALUATE:
-            epochs, parts["validation"] = 0, self._data.validation
+        data, scores = self._data, dict[str, Score]()
+        epochs = self._experiment.personal.epochs if task.kind == pb.Task.FINE_TUNE else 0
+        records_of = data.validation if task.kind == pb.Task.VALIDATE else data.held_out
 
-        def score(index: int, job: Job, model: torch.nn.Module) -> None:
-            for part, records_of in parts.items():
-                own = evaluate(model, self._data.schema, records_of(job.client))
-                sums[f"{index} {part}"] = own.sums
+        def score(job: Job, model: torch.nn.Module) -> None:
+            scores[job.client] = evaluate(model, data.schema, records_of(job.client))
 
-        for index, job in enumerate(self._jobs(task, payloads)):
+        for job in self._jobs(task, payloads):
             if epochs:
                 train = job.train.model_copy(update={"epochs": epochs, "steps": None})
                 tuning = replace(job, method=Method(), train=train, lr=train.lr)
-                deliver = partial(lambda n, job, done: score(n, job, done.model), index)
-                self._engine.train([tuning], deliver, interrupted)
+                self._engine.train([tuning], lambda job, done: score(job, done.model), interrupted)
             else:
-                score(index, job, self._engine.model_with(job.local))
-        return pb.Result(), {"scores": pack(join_groups(sums))}
+                score(job, self._engine.model_with(job.local))
+        if self._plan.data is None:
+            sums = {str(index): scores[client].sums for index, client in enumerate(task.clients)}
+            return pb.Result(), {"scores": pack(join_groups(sums))}
+        (own,) = scores.values()
+        result, _ = self._offer(task, payloads, score_addend(own))
+        if own.records and task.kind != pb.Task.VALIDATE:
+            result.headline.CopyFrom(headline_of(own.at(*json.loads(task.request or "[null]"))))
+        return result, {}
 
     def _compare(
         self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]
@@ -203,6 +239,7 @@ class TaskRunner:
                 state=kept["state"],
                 local=kept["local"],
                 message=messages[str(index)],
+                seed=self._data.seed(),
             )
 
     def _means(self, client: str, round_number: int) -> Means:

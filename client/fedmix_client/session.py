@@ -11,7 +11,13 @@ from typing import TypeVarTuple
 import grpc
 
 from fedmix_client.compute_thread import ComputeThread
-from fedmix_common.errors import FedmixError, RefusedError, WorkerError
+from fedmix_common.errors import (
+    DivergedError,
+    FedmixError,
+    MembershipError,
+    RefusedError,
+    WorkerError,
+)
 from fedmix_common.tensors.flat import FlatTensors, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.channel import PULSE_SECONDS
@@ -29,6 +35,7 @@ Call = grpc.aio.StreamStreamCall[pb.WorkerMessage, pb.CoordinatorMessage]
 Ts = TypeVarTuple("Ts")
 
 _MOST_QUEUED_JOBS = 8  # an honest coordinator waits for each answer
+_ABOUT_DATA = (pb.Task.STATISTICS, pb.Task.MEANS, pb.Task.MEAN_SUMS)
 
 
 class StreamEnded(Exception):
@@ -128,7 +135,7 @@ class Session:
         try:
             result, payloads = await self._thread.do(task, held, withdrawn.is_set)
         except Exception as error:
-            failure = self._failure(error, about_data=task.kind == pb.Task.MEANS)
+            failure = self._failure(error, about_data=task.kind in _ABOUT_DATA)
             failure.id.CopyFrom(task.id)
             await self._write(pb.WorkerMessage(failure=failure))
             if isinstance(error, RefusedError):  # only the site's owner can settle it
@@ -148,8 +155,11 @@ class Session:
     def _failure(self, error: Exception, *, about_data: bool) -> pb.Failure:
         code = error.exit_code if isinstance(error, FedmixError) else WorkerError.exit_code
         words = _words(error)
-        if about_data and self._hello.site_key:  # such errors quote file names, rows and values
-            words = "the site cannot go on with its data or settings, and its own log says why."
+        if self._hello.site_key and not isinstance(error, MembershipError):
+            if about_data:  # such errors quote file names, rows and values
+                words = "the site cannot go on with its data or settings, and its own log says why."
+            elif isinstance(error, DivergedError):  # and these a loss
+                words = "its training diverged, and its own log says how."
         return pb.Failure(message=printable(words), exit_code=code)
 
     async def _read(self) -> pb.CoordinatorMessage:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -12,6 +13,7 @@ from fedmix_client.compute_thread import ComputeThread
 from fedmix_client.identity import make_hello
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.session import Session, StreamEnded
+from fedmix_client.site.peers import read_peers
 from fedmix_common.errors import InputError, UnreachableError
 from fedmix_common.wire import fedmix_pb2_grpc
 from fedmix_common.wire.address import Address
@@ -46,6 +48,8 @@ class _Standstill:
 
 async def work(plan: WorkerPlan) -> None:
     invite = Invite.read(plan.invite)
+    if plan.policy.peers:  # a mistake in it shows before any wait
+        read_peers(Path(plan.policy.peers))
     hello = make_hello(plan, invite)
     started, standstill, has_complained = time.time(), _Standstill(), False
     with closing(ComputeThread(plan, salt=invite.ca)) as thread:

@@ -25,6 +25,10 @@ class RefusedError(FedmixError):
     exit_code = 4
 
 
+class MembershipError(RefusedError):
+    """A site will not join these sums. The words quote none of its data, so they may be sent."""
+
+
 class WorkerError(FedmixError):
     """A task failed on every worker that could run it."""
 

@@ -7,7 +7,7 @@ STATE_BYTES = 2 * 2**30  # all that a method keeps, for the coordinator and the 
 PAYLOAD_BYTES = {
     **dict.fromkeys(["model", "base", "update", "message"], MODEL_BYTES),
     **dict.fromkeys(["pool", "means"], POOL_BYTES),
-    **dict.fromkeys(["state", "extras", "scores"], STATE_BYTES),
+    **dict.fromkeys(["state", "extras", "scores", "statistics"], STATE_BYTES),
 }
 MEAN_MAGNITUDE = 1e6
 TENSOR_DIMENSIONS = 16

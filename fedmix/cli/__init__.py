@@ -14,6 +14,7 @@ from fedmix.cli import (
     data_commands,
     export_command,
     federation_commands,
+    identity_command,
     report_commands,
     sweep_command,
     trust_commands,
@@ -23,7 +24,7 @@ from fedmix_common.allocator import keep_freed_memory
 from fedmix_common.errors import FedmixError
 from fedmix_common.systems import require_unix
 
-_ON_ANY_SYSTEM = ("client", "inspect", "evaluate", "predict", "export")
+_ON_ANY_SYSTEM = ("client", "identity", "inspect", "evaluate", "predict", "export")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -33,6 +34,7 @@ for command in (
     report_commands.status,
     report_commands.report,
     trust_commands.invite,
+    identity_command.identity,
     trust_commands.health,
     container_commands.up,
     container_commands.down,

@@ -43,8 +43,19 @@ def site_policy(
     min_group: Annotated[
         int, _privacy("Share nothing that rests on fewer records.")
     ] = SitePolicy.min_group,
+    min_sites: Annotated[
+        int,
+        _privacy("Join no sum of fewer sites. With 1, the coordinator may see this site's own."),
+    ] = SitePolicy.min_sites,
+    peers: Annotated[
+        Path | None, _privacy("Sum only with the sites whose `fedmix identity` lines are here.")
+    ] = None,
     epsilon: Annotated[float | None, _privacy("This site's own budget for its means.")] = None,
     delta: Annotated[float, _privacy("The delta of that budget.")] = SitePolicy.delta,
+    allow_rehearsal: Annotated[
+        bool,
+        _privacy("Consent to the signed sums that means.rehearse needs.", "--allow-rehearsal"),
+    ] = False,
     allow_hidden_means: Annotated[
         bool,
         _privacy("Consent to sending hidden-state means in every round.", "--allow-hidden-means"),
@@ -56,7 +67,12 @@ def site_policy(
         ),
     ] = False,
 ) -> SitePolicy:
-    return SitePolicy(min_group, epsilon, delta, allow_hidden_means, allow_new_release)
+    return SitePolicy(
+        *(min_group, epsilon, delta, allow_hidden_means, allow_new_release),
+        min_sites=min_sites,
+        peers=peers,
+        allow_rehearsal=allow_rehearsal,
+    )
 
 
 @built_by("policy", site_policy)

@@ -20,6 +20,7 @@ from fedmix_common.methods.custom import MethodFile, as_tensors
 from fedmix_common.models import ModelFactory, build_model, mean_shape
 from fedmix_common.tasks import Score
 from fedmix_common.tensors.codec import parameter_names, unpack
+from fedmix_common.tensors.flat import FlatTensors
 from fedmix_common.updates.pipeline import Pipeline
 from fedmix_common.updates.rules import most_weight
 from fedmix_common.updates.state import GlobalState, advance
@@ -28,10 +29,12 @@ from fedmix_server.means.pool import MeansPool
 from fedmix_server.population.base import Population
 from fedmix_server.recorder import Recorder
 from fedmix_server.rounds.cohort import choose_cohort
-from fedmix_server.rounds.collectors import UpdateCollector
+from fedmix_server.rounds.collectors import MaskedUpdates, UpdateCollector, Updates
+from fedmix_server.rounds.phase import Phase
 from fedmix_server.scoring import Scorer
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
+from fedmix_server.workers.dispatcher import OwnPayloads
 from fedmix_server.workers.payloads import ModelPayloads, Payload, for_each
 
 
@@ -113,8 +116,6 @@ class Coordinator:
         if self._pipeline.method_aggregates or overrides(self._method, "message_for"):
             server, messages = await dispatcher.compute(self._consult_method, state, roster, cohort)
         phase = population.phase("train", number, cohort, not self._pipeline.needs_single_updates)
-        cap, keeps_state = most_weight(experiment, phase.records), not experiment.is_sites_run
-        updates = UpdateCollector(self._pipeline, state.weights, cap, keeps_state)
 
         def own_payloads(clients: Sequence[str]) -> list[Payload]:
             if server:  # a site that stands in has no message yet
@@ -123,7 +124,7 @@ class Coordinator:
                 "state", state.clients, clients
             )
 
-        await dispatcher.gather(phase, updates, [*model, *pool], own_payloads)
+        updates = await self._gather_updates(phase, state.weights, [*model, *pool], own_payloads)
         with dispatcher.meter.timing("aggregate"):
             after = await dispatcher.compute(self._aggregate, state, updates, server)
 
@@ -139,6 +140,18 @@ class Coordinator:
         population.note_absences(cohort, metrics)
         metrics.seconds = round(time.perf_counter() - started, 6)
         return after, metrics, score
+
+    async def _gather_updates(
+        self, phase: Phase, weights: FlatTensors, payloads: Sequence[Payload], own: OwnPayloads
+    ) -> Updates:
+        if masking := self._pipeline.masking:
+            total = await self._population.sums.average(phase, masking.words, payloads, own)
+            return MaskedUpdates(masking, weights, total.tensors)
+        experiment = self._experiment
+        cap, keeps_state = most_weight(experiment, phase.records), not experiment.is_sites_run
+        updates = UpdateCollector(self._pipeline, weights, cap, keeps_state)
+        await self._dispatcher.gather(phase, updates, payloads, own)
+        return updates
 
     def _consult_method(
         self, state: GlobalState, roster: Mapping[str, int], cohort: Sequence[str]
@@ -158,9 +171,9 @@ class Coordinator:
         return as_tensors(self._method.message_for(client, server), "message_for", "its result")
 
     def _aggregate(
-        self, state: GlobalState, updates: UpdateCollector, server: ServerContext | None
+        self, state: GlobalState, updates: Updates, server: ServerContext | None
     ) -> GlobalState:
-        aggregated = updates.aggregation.result(server)
+        aggregated = updates.result(server)
         kept = as_tensors(server.state, "aggregate", "server.state") if server else {}
         clients = {name: own for name, own in (state.clients | updates.states).items() if own}
         check_state_size(sum(t.nbytes for part in (kept, *clients.values()) for t in part.values()))

@@ -14,6 +14,7 @@ from torch import nn
 from fedmix import event_loop
 from fedmix.planning import plan_server
 from fedmix_client.plan import WorkerPlan
+from fedmix_client.site.policy import SitePolicy
 from fedmix_client.worker import work
 from fedmix_common.experiment import load_experiment
 from fedmix_common.wire.invite import Invite
@@ -116,7 +117,11 @@ class Server:
         return Invite.read(self.secrets.common_invite)
 
     def worker(self, **options):
+        """Unless it is given a policy, a site accepts sums as small as the run's."""
         options.setdefault("invite", self.secrets.common_invite)
+        if options.get("data") is not None:
+            fewest = min(SitePolicy.min_sites, self.plan.experiment.updates_needed)
+            options.setdefault("policy", SitePolicy(min_sites=fewest))
         return self._lab.start(work(WorkerPlan(device="cpu", **options)))
 
     def finished(self):

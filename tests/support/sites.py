@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from fedmix_client.site.policy import SitePolicy
 from fedmix_common.experiment import load_experiment
+
+UNMASKED = SitePolicy(min_sites=1)  # for rules that need single updates
 
 
 def sites_experiment(settings=None):

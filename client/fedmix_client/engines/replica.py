@@ -50,6 +50,10 @@ class Job:
     state: Tensors = field(default_factory=dict)
     local: Tensors = field(default_factory=dict)  # the client's own part of the model
     message: Tensors = field(default_factory=dict)
+    seed: int | None = None  # of its batches and other draws, in place of the experiment's
+
+    def seed_under(self, experiment: Experiment) -> int:
+        return experiment.seed if self.seed is None else self.seed
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,8 @@ class Replica:
         self.optimiser.start(job.lr)
         counts = self.task.counts(job.subset.records.y[job.subset.rows])
         self.class_counts.copy_(to_device(counts, self.device))
-        seed_torch(derive_seed(self.experiment.seed, "train", job.round, job.client), self.device)
+        seed = job.seed_under(self.experiment)
+        seed_torch(derive_seed(seed, "train", job.round, job.client), self.device)
 
     def arithmetic(self) -> AbstractContextManager[object]:
         if self.precision == "bf16":
@@ -127,7 +132,7 @@ class LocalRound:
             optimiser=replica.optimiser,
             step=self._logged_step,
             random=lambda purpose: random_for(
-                replica.experiment.seed, purpose, job.round, job.client
+                job.seed_under(replica.experiment), purpose, job.round, job.client
             ),
             subsets=ChainMap({job.client: job.subset}, job.others),
             read=read,

@@ -3,8 +3,10 @@
 import math
 import secrets
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from fedmix_common.errors import InputError
+from fedmix_common.masking import MIN_SITES
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,13 @@ class SitePolicy:
     allow_hidden_means: bool = False
     allow_new_release: bool = False
     """Consent to one new release, however often the worker that holds this policy reconnects."""
+    min_sites: int = MIN_SITES
+    """The fewest sites in a sum. Of two, each can subtract itself. With 1, the coordinator may see
+    this site's own values."""
+    peers: Path | str | None = None
+    """A file of the lines that `fedmix identity` prints. The site sums with no others."""
+    allow_rehearsal: bool = False
+    """Consent to the signed sums that `means.rehearse` needs."""
     consent_id: str = field(
         default_factory=secrets.token_hex, init=False, repr=False, compare=False
     )
@@ -24,6 +33,8 @@ class SitePolicy:
     def __post_init__(self) -> None:
         if self.min_group < 1:
             raise InputError(f"--min-group must be at least 1, not {self.min_group}.")
+        if self.min_sites < 1:
+            raise InputError(f"--min-sites must be at least 1, not {self.min_sites}.")
         if self.epsilon is not None and not 0 < self.epsilon < math.inf:
             raise InputError(f"--epsilon must be a number above 0, not {self.epsilon}.")
         if not 0 < self.delta < 1:

@@ -49,8 +49,13 @@ class Score(ABC):
         return {}
 
     @abstractmethod
-    def is_below_chance(self, total: Self) -> bool:
-        """Whether this part of `total` does worse than knowing nothing would."""
+    def below_chance(self) -> list[str]:
+        """The figures by which it does worse than knowing nothing would."""
+
+    @property
+    @abstractmethod
+    def telling_figure(self) -> str:
+        """The one by which to tell whether a part of these records is below chance."""
 
     @abstractmethod
     def is_possible(self) -> bool:
@@ -87,6 +92,7 @@ class Task(ABC):
     """`y` holds one target for each record. `vectors` are targets encoded, or averages of such."""
 
     outputs: int  # of the model, for each record; also the length of a vector
+    counted: tuple[str, ...] = ()  # the sums of a score that are whole numbers
 
     @abstractmethod
     def encode(self, y: Tensor) -> Tensor:

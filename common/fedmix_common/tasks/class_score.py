@@ -179,11 +179,17 @@ class ClassScore(Score):
     def tables(self) -> dict[str, Any]:
         return self._named("records_by_class", "correct_by_class", "confusion", "reliability")
 
-    def is_below_chance(self, total: Self) -> bool:
+    def below_chance(self) -> list[str]:
+        figures = ["accuracy"] if self.accuracy < 1 / self.task.outputs else []
+        auc = self.auc if self.task.outputs == 2 else None
+        if auc is not None and auc < 0.5 - 2 * auc_error(*self.records_by_class):
+            figures.append("auc")
+        return figures
+
+    @property
+    def telling_figure(self) -> str:
         """Where a class is rare, a good model may well be wrong about most of a site's records."""
-        if not total._is_rare and total.threshold is None:
-            return self.accuracy < 1 / self.task.outputs
-        return self.auc is not None and self.auc < 0.5 - 2 * auc_error(*self.records_by_class)
+        return "auc" if self._is_rare or self.threshold is not None else "accuracy"
 
     def is_possible(self) -> bool:
         sums = {name: own.numpy() for name, own in self.sums.items()}

@@ -17,6 +17,7 @@ class Classification(Task):
     # Of two classes, `positive` is predicted from a probability of `threshold` up.
     positive: str | None = None
     threshold: float | None = None
+    counted = ("classes", "confusion", "ranks")
 
     @property
     def names(self) -> tuple[str, ...]:

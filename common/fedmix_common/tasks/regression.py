@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,9 +80,13 @@ class RegressionScore(Score):
     def figures(self) -> dict[str, Any]:
         return self._named("r2", "rmse", "mae", "guessing_rmse")
 
-    def is_below_chance(self, total: Self) -> bool:
+    def below_chance(self) -> list[str]:
         """A site of like labels has a low R squared with any model, so that cannot be the test."""
-        return 2 * self.loss > max(self._mean("squares"), 1.0)
+        return ["rmse"] if 2 * self.loss > max(self._mean("squares"), 1.0) else []
+
+    @property
+    def telling_figure(self) -> str:
+        return "rmse"
 
     def is_possible(self) -> bool:
         is_whole = float(self.sums["records"]) == self.records

@@ -1,6 +1,8 @@
 """Both halves of an update's way, so that its format is decided in one place.
 
 worker: change, stages forwards        coordinator: stages backwards, rule, the method's aggregate
+
+At sites the last stage is masking, unless a stage, the rule or the method needs single updates.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +20,7 @@ from fedmix_common.updates.change import Start, change_layout, find_constants
 from fedmix_common.updates.clip import Clip
 from fedmix_common.updates.compression import Compression
 from fedmix_common.updates.exact_sum import ExactSum, sum_layout
+from fedmix_common.updates.masking import Masking
 from fedmix_common.updates.rules import TrimmedMean
 from fedmix_common.updates.stage import Stage
 
@@ -39,6 +42,8 @@ class Pipeline:
             self.stages.append(Compression(keys.compress, self._layout, parameters))
         for stage in self.stages:
             self._layout = stage.layout_after(self._layout)
+        is_masked = experiment.is_sites_run and not self.needs_single_updates
+        self.masking = Masking(self._layout, parameters) if is_masked else None
 
     @property
     def needs_single_updates(self) -> bool:

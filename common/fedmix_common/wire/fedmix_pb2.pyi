@@ -122,7 +122,7 @@ class TaskId(_message.Message):
     def __init__(self, run: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("id", "kind", "clients", "host_workers", "payloads", "base")
+    __slots__ = ("id", "kind", "clients", "host_workers", "payloads", "base", "request", "roster")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Task.Kind]
@@ -131,39 +131,107 @@ class Task(_message.Message):
         EVALUATE: _ClassVar[Task.Kind]
         FINE_TUNE: _ClassVar[Task.Kind]
         COMPARE: _ClassVar[Task.Kind]
+        VALIDATE: _ClassVar[Task.Kind]
+        STATISTICS: _ClassVar[Task.Kind]
+        MEAN_SUMS: _ClassVar[Task.Kind]
+        UPLOAD: _ClassVar[Task.Kind]
+        OPEN: _ClassVar[Task.Kind]
     KIND_UNSPECIFIED: Task.Kind
     MEANS: Task.Kind
     TRAIN: Task.Kind
     EVALUATE: Task.Kind
     FINE_TUNE: Task.Kind
     COMPARE: Task.Kind
+    VALIDATE: Task.Kind
+    STATISTICS: Task.Kind
+    MEAN_SUMS: Task.Kind
+    UPLOAD: Task.Kind
+    OPEN: Task.Kind
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     HOST_WORKERS_FIELD_NUMBER: _ClassVar[int]
     PAYLOADS_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
     id: TaskId
     kind: Task.Kind
     clients: _containers.RepeatedScalarFieldContainer[str]
     host_workers: int
     payloads: _containers.RepeatedScalarFieldContainer[str]
     base: str
-    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., kind: _Optional[_Union[Task.Kind, str]] = ..., clients: _Optional[_Iterable[str]] = ..., host_workers: _Optional[int] = ..., payloads: _Optional[_Iterable[str]] = ..., base: _Optional[str] = ...) -> None: ...
+    request: str
+    roster: Roster
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., kind: _Optional[_Union[Task.Kind, str]] = ..., clients: _Optional[_Iterable[str]] = ..., host_workers: _Optional[int] = ..., payloads: _Optional[_Iterable[str]] = ..., base: _Optional[str] = ..., request: _Optional[str] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("identity", "key", "signature", "nonce", "records", "min_sites", "is_wide")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_SITES_FIELD_NUMBER: _ClassVar[int]
+    IS_WIDE_FIELD_NUMBER: _ClassVar[int]
+    identity: bytes
+    key: bytes
+    signature: bytes
+    nonce: bytes
+    records: int
+    min_sites: int
+    is_wide: bool
+    def __init__(self, identity: _Optional[bytes] = ..., key: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., records: _Optional[int] = ..., min_sites: _Optional[int] = ..., is_wide: bool = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("attempt", "members")
+    class MembersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Offer
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    members: _containers.MessageMap[str, Offer]
+    def __init__(self, attempt: _Optional[int] = ..., members: _Optional[_Mapping[str, Offer]] = ...) -> None: ...
+
+class Headline(_message.Message):
+    __slots__ = ("figures", "below_chance")
+    class FiguresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
+    BELOW_CHANCE_FIELD_NUMBER: _ClassVar[int]
+    figures: _containers.ScalarMap[str, float]
+    below_chance: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, figures: _Optional[_Mapping[str, float]] = ..., below_chance: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("id", "payloads", "records", "loss", "means")
+    __slots__ = ("id", "payloads", "records", "loss", "means", "offer", "headline", "seed")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAYLOADS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     MEANS_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    HEADLINE_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     id: TaskId
     payloads: _containers.RepeatedCompositeFieldContainer[Payload]
     records: int
     loss: float
     means: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., means: _Optional[_Iterable[int]] = ...) -> None: ...
+    offer: Offer
+    headline: Headline
+    seed: bytes
+    def __init__(self, id: _Optional[_Union[TaskId, _Mapping]] = ..., payloads: _Optional[_Iterable[_Union[Payload, _Mapping]]] = ..., records: _Optional[int] = ..., loss: _Optional[float] = ..., means: _Optional[_Iterable[int]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., headline: _Optional[_Union[Headline, _Mapping]] = ..., seed: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("id", "message", "exit_code")

@@ -11,6 +11,9 @@ A worker dials out and holds one `Work` stream, which carries everything in orde
   coordinator: [Payload ...] Task    worker: Result or Failure    (repeats)
   coordinator: Finish    worker: closes the stream
 
+What sites add up takes three tasks. The first is answered with an Offer. UPLOAD brings the Roster
+of all offers, and is answered with masked words. OPEN is answered with a seed.
+
 An empty message is a pulse, which says only that its sender lives. None comes between a
 Payload or a Result and its last chunk.
 Every call, health checks included, carries `authorization: Bearer TOKEN`.

@@ -12,6 +12,7 @@ from fedmix_server.rounds.phase import Phase
 from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.workers.dispatcher import Dispatcher
 from fedmix_server.workers.registry import Kind
+from fedmix_server.workers.sums import MaskedSums
 from fedmix_server.workers.worker import Worker
 
 
@@ -19,6 +20,7 @@ class Population(ABC):
     def __init__(self, experiment: Experiment, dispatcher: Dispatcher) -> None:
         self.experiment = experiment
         self.dispatcher = dispatcher
+        self.sums = MaskedSums(experiment, dispatcher)
         self.validation: Subset | None = None  # where the coordinator holds those records
 
     @abstractmethod

@@ -10,7 +10,9 @@ from fedmix_common.figures import Figures, Metric
 from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 
 # In the order in which workers are listed when there are too many to show.
-Activity = Literal["training", "fine-tuning", "making means", "evaluating", "loading data", "idle"]
+Activity = Literal[
+    "training", "fine-tuning", "making means", "evaluating", "summing", "loading data", "idle"
+]
 
 _PACE_ROUNDS = 20
 

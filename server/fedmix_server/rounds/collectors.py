@@ -7,7 +7,7 @@ from typing import Protocol
 from fedmix_common import limits
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
-from fedmix_common.methods.context import Tensors
+from fedmix_common.methods.context import ServerContext, Tensors
 from fedmix_common.tasks import Score, Task
 from fedmix_common.tensors.codec import runs, split_groups, unpack
 from fedmix_common.tensors.flat import (
@@ -20,6 +20,7 @@ from fedmix_common.tensors.flat import (
     size_of,
 )
 from fedmix_common.updates.change import magnitude
+from fedmix_common.updates.masking import Masking
 from fedmix_common.updates.pipeline import Aggregation, Pipeline
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.global_model import check_state_size
@@ -40,7 +41,7 @@ class UpdateCollector:
     def __init__(
         self, pipeline: Pipeline, model: FlatTensors, most_weight: float, keeps_state: bool
     ) -> None:
-        self.aggregation = Aggregation(pipeline, model)
+        self._aggregation = Aggregation(pipeline, model)
         self.states: dict[str, Tensors] = {}  # by client
         self._pipeline, self._most_weight = pipeline, most_weight
         asked = {"update": True, "state": keeps_state, "extras": pipeline.method_aggregates}
@@ -65,7 +66,7 @@ class UpdateCollector:
         if wrong := [name for name, own in extras.items() if not own.isfinite().all()]:
             raise DivergedError(f"its extra {wrong[0]!r} holds NaN or infinity")
         update = payloads.get("update", nothing)
-        self.aggregation.add(update, attempt.clients, attempt.records, weight, extras)
+        self._aggregation.add(update, attempt.clients, attempt.records, weight, extras)
         kept = payloads.get("state", nothing)
         self._state_bytes += len(kept.buffer)
         states = split_groups(unpack(kept))
@@ -78,6 +79,24 @@ class UpdateCollector:
     def loss(self) -> float:
         total = math.fsum(loss * records for loss, records in self._losses)
         return total / sum(records for _, records in self._losses)
+
+    def result(self, server: ServerContext | None) -> FlatTensors:
+        return self._aggregation.result(server)
+
+
+class MaskedUpdates:
+    """The same for a round of which only the mean is known."""
+
+    def __init__(self, masking: Masking, model: FlatTensors, mean: Tensors) -> None:
+        self.states: dict[str, Tensors] = {}  # sites keep their own
+        self.loss = masking.loss_of(mean)
+        self._masking, self._model, self._mean = masking, model, mean
+
+    def result(self, server: ServerContext | None) -> FlatTensors:
+        return self._masking.at_coordinator(self._model, self._mean)
+
+
+Updates = UpdateCollector | MaskedUpdates
 
 
 class MeansCollector:
@@ -121,32 +140,35 @@ class MeansCollector:
 
 
 class ScoreCollector:
-    """Takes the sums of each of `parts`, such as a client's test records. Any may be empty."""
+    """Takes the sums of each benchmark client's held-out records, of which it may have none."""
 
-    def __init__(self, task: Task, *parts: str) -> None:
+    def __init__(self, task: Task) -> None:
         self._task = task
-        self.scores: dict[str, dict[str, Score]] = {part: {} for part in parts}  # then by client
+        self.scores: dict[str, Score] = {}  # by client
 
     def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
         _expect_only(layouts, {"scores"})
         wanted = arrange(
-            spec._replace(name=f"{index} {part}/{spec.name}")
+            spec._replace(name=f"{index}/{spec.name}")
             for index in range(len(attempt.clients))
-            for part in self.scores
             for spec in self._task.sums_layout
         )
         _expect(layouts.get("scores", ()), wanted)
 
     def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
-        sums = split_groups(unpack(payloads["scores"]) if self.scores else {})
-        checked = [
-            (part, client, self._task.score_from(sums[f"{index} {part}"]))
-            for index, client in enumerate(attempt.clients)
-            for part in self.scores
-        ]
-        for part, client, score in checked:
-            if score.records:
-                self.scores[part][client] = score
+        sums = split_groups(unpack(payloads["scores"]))
+        scores = {c: self._task.score_from(sums[str(n)]) for n, c in enumerate(attempt.clients)}
+        self.scores |= {client: score for client, score in scores.items() if score.records}
+
+
+class NoCollector:
+    """For a task whose result stays with the worker."""
+
+    def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
+        _expect_only(layouts, set())
+
+    def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
+        pass
 
 
 def means_layout(count: int, shape: tuple[int, ...], classes: int) -> Layout:

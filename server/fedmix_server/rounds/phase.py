@@ -18,6 +18,7 @@ class Phase(ABC):
         self.records = dict(records)  # of each client whose result is wanted
         self.done: dict[str, str] = {}  # the worker that served each finished client
         self.failures: dict[str, FedmixError] = {}  # by worker, which gets no more work here
+        self._attempts: set[int] = set()
 
     @abstractmethod
     def _plan(self) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -28,17 +29,18 @@ class Phase(ABC):
         """What the phase waits for, or None if it may close. Raises if it never can."""
 
     def assign(self) -> list[Attempt]:
-        return [
+        attempts = [
             self.registry.start(
                 self.kind, self.round, worker, clients, sum(self.records[c] for c in clients)
             )
             for worker, clients in list(self._plan())
         ]
+        self._attempts.update(attempt.number for attempt in attempts)
+        return attempts
 
     def wants(self, attempt: Attempt) -> bool:
         """Whether the attempt's result would count. No client ever counts twice."""
-        is_ours = (attempt.kind, attempt.round) == (self.kind, self.round)
-        return is_ours and self.done.keys().isdisjoint(attempt.clients)
+        return attempt.number in self._attempts and self.done.keys().isdisjoint(attempt.clients)
 
     def complete(self, attempt: Attempt) -> None:
         self.done |= dict.fromkeys(attempt.clients, attempt.worker)
@@ -47,6 +49,18 @@ class Phase(ABC):
     def fail(self, attempt: Attempt, error: FedmixError) -> None:
         self.failures[attempt.worker] = error
         self.registry.release(attempt)
+
+    def withdraw(self, site: str, error: FedmixError | None) -> None:
+        """Take back a result whose site has since left or failed. Only masked sums need to."""
+        raise NotImplementedError
+
+    def start_again(self, only: Collection[str] | None = None) -> None:
+        """Take back every result. With `only`, the phase then needs exactly those sites."""
+        self.done.clear()
+
+    def patience(self) -> float | None:
+        """How long to wait for a site that has a result, if the phase could do without it."""
+        return None
 
     def _hopeless(self, summary: str) -> FedmixError:
         worker, error = min(self.failures.items())

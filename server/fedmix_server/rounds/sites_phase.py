@@ -1,7 +1,7 @@
 """A phase of a sites run."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from fedmix_common.errors import FedmixError
 from fedmix_server.rounds.phase import Phase, listed
@@ -42,9 +42,23 @@ class SitesPhase(Phase):
 
     def fail(self, attempt: Attempt, error: FedmixError) -> None:
         super().fail(attempt, error)
-        site = attempt.worker
-        self._retry_at[site] = self.registry.clock() + min(2 ** self._tries[site], _LONGEST_PAUSE)
-        self._tries[site] += 1
+        self._rest(attempt.worker)
+
+    def withdraw(self, site: str, error: FedmixError | None) -> None:
+        del self.done[site]
+        if error:
+            self.failures[site] = error
+            self._rest(site)
+
+    def start_again(self, only: Collection[str] | None = None) -> None:
+        super().start_again()
+        self._opened = self.registry.clock()
+        if only is not None:
+            self.records = {site: self.records[site] for site in only}
+            self._needs_all, self._quorum, self._most = True, len(only), len(only)
+
+    def patience(self) -> float | None:
+        return self._deadline if len(self.done) > self._quorum else None
 
     def obstacle(self) -> str | None:
         awaited = self._awaited()
@@ -83,6 +97,10 @@ class SitesPhase(Phase):
         for site in sorted(self._awaited() & self.registry.idle.keys()):
             self.records[site] = self.registry.ready[site]  # it may have come back with other data
             yield site, (site,)
+
+    def _rest(self, site: str) -> None:
+        self._retry_at[site] = self.registry.clock() + min(2 ** self._tries[site], _LONGEST_PAUSE)
+        self._tries[site] += 1
 
     def _awaited(self) -> set[str]:
         awaited = (self.records.keys() & self.registry.ready.keys()) - {*self.done, *self.failures}

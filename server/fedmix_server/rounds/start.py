@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from fedmix_common.masking import MIN_SITES
 from fedmix_server.rounds.phase import listed
 from fedmix_server.workers.registry import WorkerRegistry
 
@@ -80,4 +81,6 @@ class EnoughSites:
 def way_on(sites: int) -> str:
     """The end of a sentence that says whom a run is waiting for."""
     advice = f"run the coordinator again with --set sites.quorum={sites}"
+    if sites < MIN_SITES:
+        advice += f", and each site with --min-sites {sites}"
     return f". To go on with fewer sites, {advice}" if sites > 0 else ""

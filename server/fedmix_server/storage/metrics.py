@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
@@ -66,14 +67,20 @@ class RoundMetrics(Figures):
             setattr(self, name, value)
         self.test_loss, self.tested_at = score.loss, tested_at
 
-    def set_client_scores(self, scores: Mapping[str, "Score"]) -> None:
-        self.sites, total = _summaries(scores)
-        self.sites_accuracy = total.figures().get("accuracy")
-        self.below_chance = [site for site in self.sites if scores[site].is_below_chance(total)]
+    def set_site_scores(self, sites: Mapping[str, SiteScore], total: "Score | None") -> None:
+        """Without the `total`, only those figures are known that follow from the sites' own."""
+        self.sites = dict(sorted(sites.items()))
+        if total:
+            self.set_score(total, "sites")
+        else:
+            self.accuracy, self.rmse = _mean(sites, "accuracy"), _mean(sites, "rmse", power=2)
+            self.headline = "accuracy" if self.rmse is None else "r2"
+            self.test_records, self.tested_at = sum(own.records for own in sites.values()), "sites"
+        self.sites_accuracy = self.accuracy
 
-    def set_personal(self, scores: Mapping[str, "Score"]) -> None:
-        self.personal, total = _summaries(scores)
-        figures = total.figures()
+    def set_personal(self, clients: Mapping[str, SiteScore], total: "Score | None") -> None:
+        self.personal = dict(sorted(clients.items()))
+        figures = total.figures() if total else {"accuracy": _mean(clients, "accuracy")}
         self.personal_accuracy, self.personal_r2 = figures.get("accuracy"), figures.get("r2")
 
 
@@ -91,15 +98,12 @@ def stored_figures(score: "Score") -> dict[str, Any]:
     return figures
 
 
-def _summaries(scores: Mapping[str, "Score"]) -> tuple[dict[str, SiteScore], "Score"]:
-    """Each client's main figures, and the score of them all."""
-    from fedmix_common.tasks import pooled
-
-    each = {
-        client: SiteScore(records=score.records, **score.figures())
-        for client, score in sorted(scores.items())
-    }
-    return each, pooled(scores.values())
+def _mean(scores: Mapping[str, SiteScore], figure: str, power: int = 1) -> float | None:
+    values = [getattr(own, figure) for own in scores.values()]
+    if None in values:
+        return None
+    records = [own.records for own in scores.values()]
+    return float(fmean([value**power for value in values], records) ** (1 / power))
 
 
 class MetricsLog:

@@ -49,7 +49,7 @@ class Dispatcher:
         self.revoked: set[str] = set()  # sites whose invites have ended
         self.waiting_for: str | None = None
         self.meter = Meter()
-        self._run_id = run_id
+        self.run_id = run_id
         self._executor = executor
         self._phase: Phase | None = None
         self._collector: Collector | None = None
@@ -153,20 +153,26 @@ class Dispatcher:
         collector: Collector,
         payloads: Sequence[Payload],
         own: OwnPayloads = lambda clients: [],
+        *,
+        details: pb.Task | None = None,
+        timed_as: str | None = None,
     ) -> None:
-        """Run a phase until it closes. Its results end up in `collector`."""
+        """Run a phase until it closes. Its results end up in `collector`.
+
+        `details` has the fields that all of its tasks have in common.
+        """
 
         def step() -> str | None:
             if phase.obstacle() is None:
                 return None
             self._cancel_unwanted()
             for attempt in phase.assign():
-                self._send_task(attempt, [*payloads, *own(attempt.clients)])
+                self._send_task(attempt, [*payloads, *own(attempt.clients)], details)
             return phase.obstacle()
 
         self._phase, self._collector = phase, collector
         try:
-            with self.meter.timing(phase.kind):
+            with self.meter.timing(timed_as or phase.kind):
                 await self.wait_for(step)
         finally:
             self._phase = self._collector = None
@@ -198,7 +204,9 @@ class Dispatcher:
         self.registry.release(attempt)
         self.notify()
 
-    def _send_task(self, attempt: Attempt, payloads: Sequence[Payload]) -> None:
+    def _send_task(
+        self, attempt: Attempt, payloads: Sequence[Payload], details: pb.Task | None
+    ) -> None:
         worker = self.registry.present[attempt.worker]
         for payload in payloads:
             self.meter.count(payload.name, worker.send_payload(payload))
@@ -210,6 +218,8 @@ class Dispatcher:
             payloads=[payload.name for payload in payloads],
             base=next((payload.id for payload in payloads if payload.name == "base"), ""),
         )
+        if details:
+            task.MergeFrom(details)
         worker.send(pb.CoordinatorMessage(task=task))
 
     def _cancel_unwanted(self) -> None:
@@ -230,4 +240,4 @@ class Dispatcher:
                 self.dismiss(worker, RefusedError("This invite has ended. Ask for a new one."))
 
     def _task_id(self, attempt: Attempt) -> pb.TaskId:
-        return pb.TaskId(run=self._run_id, round=attempt.round, attempt=attempt.number)
+        return pb.TaskId(run=self.run_id, round=attempt.round, attempt=attempt.number)

@@ -10,7 +10,18 @@ from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.progress.status import Activity
 from fedmix_server.workers.worker import Worker
 
-Kind = Literal["means", "train", "evaluate", "fine-tune", "compare"]
+Kind = Literal[
+    "statistics",
+    "means",
+    "mean sums",
+    "train",
+    "validate",
+    "evaluate",
+    "fine-tune",
+    "compare",
+    "upload",
+    "open",
+]
 
 _LEAST_PATIENCE = 10.0
 _BLIND_PATIENCE = 600.0  # before any task of the kind has finished
@@ -29,6 +40,11 @@ KINDS: dict[Kind, KindInfo] = {
     "evaluate": KindInfo(pb.Task.EVALUATE, "Evaluation", "evaluating", "score"),
     "fine-tune": KindInfo(pb.Task.FINE_TUNE, "Fine-tuning", "fine-tuning", "score"),
     "compare": KindInfo(pb.Task.COMPARE, "The comparison with going alone", "training", "answer"),
+    "statistics": KindInfo(pb.Task.STATISTICS, "Describing columns", "loading data", "offer"),
+    "mean sums": KindInfo(pb.Task.MEAN_SUMS, "Making means", "making means", "offer"),
+    "validate": KindInfo(pb.Task.VALIDATE, "Validation", "evaluating", "score"),
+    "upload": KindInfo(pb.Task.UPLOAD, "The masked upload", "summing", "upload"),
+    "open": KindInfo(pb.Task.OPEN, "Opening the sum", "summing", "seed"),
 }
 
 
@@ -75,7 +91,8 @@ class WorkerRegistry:
     def mark_ready(self, worker: str, records: int = 0) -> None:
         self.preparing.remove(worker)
         self.ready[worker] = records
-        self.idle[worker] = None
+        if worker not in self.running:
+            self.idle[worker] = None
 
     def leave(self, worker: str) -> None:
         if gone := self.present.pop(worker, None):
@@ -87,7 +104,7 @@ class WorkerRegistry:
     def start(
         self, kind: Kind, round_number: int, worker: str, clients: tuple[str, ...], records: int
     ) -> Attempt:
-        del self.idle[worker]
+        self.idle.pop(worker, None)  # a site describes its columns before it is ready
         number = next(self._numbers)
         attempt = Attempt(number, kind, round_number, worker, clients, records, self.clock())
         self.running[worker] = attempt
@@ -95,11 +112,12 @@ class WorkerRegistry:
 
     def release(self, attempt: Attempt, *, finished: bool = False) -> None:
         """Free the attempt's worker, unless it has left since."""
-        if finished:
+        if finished and attempt.records:
             self._paces[attempt.kind].append((self.clock() - attempt.started) / attempt.records)
         if self.running.get(attempt.worker) is attempt:
             del self.running[attempt.worker]
-            self.idle[attempt.worker] = None
+            if attempt.worker in self.ready:
+                self.idle[attempt.worker] = None
 
     def is_overdue(self, attempt: Attempt) -> bool:
         """Whether it has taken three times as long as the slowest recent task would have."""
