@@ -13,7 +13,9 @@ from torch import Tensor
 
 from fedmix.inference import as_cell
 from fedmix.pictures import as_images, as_png, in_stored_units, labels_in_stored_units
-from fedmix_client.means.sharing import release_means
+from fedmix.wording import counted
+from fedmix_client.means.centres import Centres
+from fedmix_client.means.sharing import class_sums, release_means
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
 from fedmix_common.data.benchmark import load_benchmark
@@ -26,6 +28,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.indices import pack_file
 from fedmix_common.storage import write_atomically
+from fedmix_server.means.centres import pool_of
 
 _ROWS_SHOWN = 20
 _TILE_SIDE = 96
@@ -72,11 +75,19 @@ def inspect_benchmark(experiment: Experiment, out: Path) -> Iterator[str]:
     if not experiment.shares_means or experiment.method.layer:
         yield _no_means(experiment)
         return
-    parts = [release_means(experiment, schema, name, 0, subset) for name, subset in clients.items()]
-    x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
+    if experiment.shares_centres:
+        pool = pool_of(class_sums(experiment, schema, clients, sum(sizes)), schema)
+        if pool is None:
+            yield _no_means(experiment)
+            return
+        x, y, signed = pool.x, pool.y, 0 if pool.spread is None else len(pool.spread)
+        yield f"Shared: {_centres(len(y), signed)}"
+    else:
+        parts = [release_means(experiment, schema, name, 0, own) for name, own in clients.items()]
+        x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
+        yield f"Shared: {len(y)} means"
     if schema.kind != "text":
         x = in_stored_units(x, schema)
-    yield f"Shared: {len(y)} means"
     yield from _write_means(Means(x, labels_in_stored_units(y, schema)), schema, out)
 
 
@@ -91,7 +102,9 @@ def inspect_site(
     yield from _description(description)
     write_atomically(out / "description.json", description.model_dump_json(indent=2) + "\n")
     yield f"Wrote {out / 'description.json'}"
-    if release is None:
+    if centres := site.centres():
+        yield from _site_centres(*centres, out)
+    elif release is None:
         yield _no_means(experiment)
     else:
         yield f"Means: {len(release.means)}"
@@ -101,6 +114,28 @@ def inspect_site(
         if experiment.means.noise:
             yield f"Noise of standard deviation {experiment.means.noise} is added to them."
     yield "Every round: trained weights and the sums behind its scores, which no budget covers."
+
+
+def _site_centres(layout: DataSchema, centres: Centres, out: Path) -> Iterator[str]:
+    """Each centre, and then each signed sum as a row to rehearse, if the site were alone in it."""
+    yield f"Added to other sites', under masks: {_centres(len(centres), len(centres.signed))}"
+    y = centres.y[:, None] if layout.target else torch.eye(len(layout.classes))[centres.classes]
+    labels = [layout.classes[index] for index in centres.classes] if layout.classes else ["all"]
+    counts = zip(labels, centres.counts.tolist(), strict=False)
+    yield from _first([f"  {label!r}: counts as {count} records" for label, count in counts])
+    x, owners = centres.x, centres.signed_of
+    roots = centres.counts[owners].sqrt().view(-1, *[1] * (x.dim() - 1))
+    rows = torch.cat([x, x[owners] + centres.signed / roots])
+    if layout.kind == "image":
+        rows = rows.nan_to_num(0.0)
+    if layout.kind != "text":
+        yield from _write_means(Means(rows, torch.cat([y, y[owners]])), layout, out)
+
+
+def _centres(count: int, signed: int) -> str:
+    if not signed:
+        return counted(count, "noisy class centre")
+    return f"{counted(count, 'exact class centre')}, and {counted(signed, 'signed sum')}"
 
 
 def _is_input(file: Path, experiment: Experiment) -> bool:

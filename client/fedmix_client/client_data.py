@@ -2,11 +2,14 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from fedmix_client.means.averaging import Encode
-from fedmix_client.means.sharing import release_means
+from fedmix_client.means.sharing import class_sums, release_means
 from fedmix_client.site.state_store import StateStore
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.records import Means, Subset
@@ -34,6 +37,9 @@ class ClientData(ABC):
     @abstractmethod
     def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
         """Of the inputs, or of what `encode` makes of them."""
+
+    def class_sums(self, clients: Sequence[str]) -> dict[str, Tensor]:
+        raise MalformedError("a site adds its class centres under masks only")
 
     def validation(self, client: str) -> Subset:
         raise MalformedError("a benchmark's validation records are the coordinator's")
@@ -68,6 +74,11 @@ class BenchmarkData(ClientData):
     def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
         subset = self.subset(client)
         return release_means(self._experiment, self.schema, client, round_number, subset, encode)
+
+    def class_sums(self, clients: Sequence[str]) -> dict[str, Tensor]:
+        subsets = {client: self.subset(client) for client in clients}
+        records = sum(map(len, self._benchmark.clients.values()))
+        return class_sums(self._experiment, self.schema, subsets, records)
 
 
 class SiteData(ClientData):

@@ -143,6 +143,8 @@ class TaskRunner:
 
     def _addend(self, task: pb.Task) -> Addend:
         """For a sum that needs no model."""
+        if task.kind == pb.Task.MEAN_SUMS and self._made_from:
+            return self._site.centres_addend()
         raise MalformedError("the task is of an unknown kind")
 
     def _offer(self, task: pb.Task, payloads: Payloads, addend: Addend) -> Answer:
@@ -214,6 +216,10 @@ class TaskRunner:
         return pb.Result(), {}
 
     def _make_means(self, task: pb.Task) -> Answer:
+        if self._experiment.shares_centres:
+            return pb.Result(), {"means": pack(self._data.class_sums(task.clients))}
+        if self._plan.data is not None:
+            self._sums.refuse_unmasked("means")
         made = [self._means(client, task.id.round) for client in task.clients]
         if not (parts := [means for means in made if len(means)]):
             return pb.Result(), {}

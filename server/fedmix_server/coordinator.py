@@ -25,6 +25,7 @@ from fedmix_common.updates.pipeline import Pipeline
 from fedmix_common.updates.rules import most_weight
 from fedmix_common.updates.state import GlobalState, advance
 from fedmix_server.global_model import check_state_size, start_or_resume
+from fedmix_server.means.centres_pool import CentresPool
 from fedmix_server.means.pool import MeansPool
 from fedmix_server.population.base import Population
 from fedmix_server.recorder import Recorder
@@ -99,7 +100,11 @@ class Coordinator:
         self._payloads = ModelPayloads(base, info.base)
         self._parameters = parameter_names(model) - {spec.name for spec in base.layout}
         self._pipeline = Pipeline(experiment, self._method, state.weights.layout, self._parameters)
-        self._pool = MeansPool(population, shape, schema, folder.details)
+        self._pool = (
+            CentresPool(population, schema, folder)
+            if experiment.shares_centres
+            else MeansPool(population, shape, schema, folder.details)
+        )
         self._scorer = Scorer(population, schema, self._payloads, make_model, not info.local)
         return state, model.to(device)
 

@@ -69,7 +69,12 @@ def test_defaults_follow_the_keys_that_they_depend_on():
 
 
 @pytest.mark.parametrize(
-    "assignments", [[], ["method.name=naivemix"], ["data.source=sites", "means.rehearse=0.1"]]
+    "assignments",
+    [
+        [],
+        ["method.name=naivemix"],
+        ["data.source=sites", "means.rehearse=0.1", "means.kind=groups"],
+    ],
 )
 def test_rehearsal_brings_its_groups(assignments):
     means = loaded(*assignments).means
@@ -88,6 +93,26 @@ def test_the_recipe_keeps_one_mean_a_client(assignment):
     for experiment in loaded(assignment), load_experiment(loaded(), parse_settings([assignment])):
         means = experiment.means
         assert (means.rehearse, means.group_size, means.grouping) == (0, "all", "random")
+
+
+@pytest.mark.parametrize(
+    ("assignments", "kind", "weight"),
+    [
+        ([], "centres", 0.03),
+        (["means.group_size=all", "means.epsilon=2"], "centres", 0.03),
+        *(([key], "centres", 0) for key in ("recipe=plain", "means.rehearse=0.1")),
+        *(([key], "centres", 0) for key in ("data.task=regression", "method.expand=loss")),
+        *(([key], "groups", 0) for key in ("means.group_size=20", "means.noise=0.1")),
+        *(([key], "groups", 0) for key in ("method.layer=relu1", "means.source=own")),
+    ],
+)
+def test_own_data_gets_centres_unless_a_key_needs_groups(assignments, kind, weight):
+    means = loaded("data.source=sites", *assignments).means
+    assert (means.kind, means.rehearse_centres) == (kind, weight)
+
+
+def test_fedavg_shares_no_means():
+    assert not loaded("data.source=sites", "method.name=fedavg").shares_means
 
 
 @pytest.mark.parametrize("preset", preset_names())

@@ -110,7 +110,7 @@ def test_every_reader_gives_the_numbers_and_suggests_regression(tmp_path, write)
     source = write(tmp_path / "data")
     site, schema = prepared(source, REGRESSION)
     y = site.train.records.y
-    assert (schema.classes, y.dtype, site.release_means().y.shape) == ((), torch.float32, (1, 1))
+    assert (schema.classes, y.dtype, site.centres()[1].y.shape) == ((), torch.float32, (1,))
     np.testing.assert_allclose(own_units(y, schema), Y, 1e-5)
     with pytest.raises(InputError, match=r"--set data\.task=regression|which column is the label"):
         read(source, {})
@@ -181,7 +181,9 @@ def test_one_machine_scales_by_its_training_labels_and_reads_later_files_alike(t
         [50],
         [60],
     ]
-    assert "Labels: numbers of mean" in "\n".join(inspect_benchmark(experiment, tmp_path))
+    assert "Labels: numbers of mean" in "\n".join(
+        inspect_benchmark(load_experiment(experiment, {"means.kind": "groups"}), tmp_path)
+    )
     price, area = np.loadtxt(tmp_path / "means.csv", delimiter=",", skiprows=1).T
     np.testing.assert_allclose(price, area * 3 + 0.25, 1e-4)
 

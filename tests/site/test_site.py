@@ -31,13 +31,13 @@ pytestmark = pytest.mark.usefixtures("known_secret")
 
 @pytest.mark.parametrize("grouping", ["random", "class"])
 @pytest.mark.parametrize("size", [1, 10, 25, "all"])
-def test_groups_stay_above_the_floor_and_leave_no_record_out(tmp_path, grouping, size):
+def test_groups_stay_above_the_floor_and_leave_out_only_unnamed_classes(tmp_path, grouping, size):
     path = traceable(tmp_path / "site.npz", [0] * 61 + [1] * 11 + [2] * 2)
     site, means, schema = join(path, {"means.group_size": size, "means.grouping": grouping})
     groups = members(means, schema)
     assert min(map(len, groups)) >= 10
-    assert sum(map(len, groups)) == len(set.union(*groups)) == len(site.grouped)
-    assert set.union(*groups).isdisjoint(site.test.rows.tolist())
+    assert sum(map(len, groups)) == len(set.union(*groups))
+    assert set.union(*groups) == set(site.grouped.rows.tolist()) - {72, 73}
     np.testing.assert_allclose(means.y.sum(1), 1, rtol=1e-6)
 
 

@@ -12,7 +12,9 @@ DECLARED = {"data.bounds": [0, 200], "data.categories": {"city": ["Oslo", "Bern"
 
 
 def experiment(settings=None):
-    return load_experiment("demo", {"data.source": "sites", **(settings or {})})
+    return load_experiment(
+        "demo", {"data.source": "sites", "means.kind": "groups", **(settings or {})}
+    )
 
 
 def join(path, settings=None, policy=None, **schema_changes):

@@ -1,11 +1,16 @@
 """The means that a client lets out under an experiment's `[means]` table, and the noise control."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedmix_client.means.averaging import Encode, average_groups, draw_groups
+from fedmix_client.means.noisy_centres import noisy_centres
 from fedmix_client.means.privacy import private_means
+from fedmix_client.means.signed_sums import signed_sums
+from fedmix_common.data.class_sums import SumsFormat
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.experiment import Experiment
@@ -40,6 +45,25 @@ def release_means(
     else:
         means = average_groups(subset, groups, schema, encode)
     return with_noise(means, rules.noise, rng)
+
+
+def class_sums(
+    experiment: Experiment, schema: DataSchema, clients: Mapping[str, Subset], records: int
+) -> dict[str, Tensor]:
+    """What a benchmark's clients add, as sites would if they had no floor."""
+    rules, form = experiment.means, SumsFormat.of(experiment, schema, records)
+    total = form.zeros()
+    for client, subset in clients.items():
+        if len(subset) < rules.cutoff:
+            continue
+        rng = random_for(experiment.seed, "centres", 0, client)
+        if rules.rehearse:
+            centres = signed_sums(subset, schema, 1, rng, form.rows)
+        else:
+            budget = (rules.epsilon, rules.delta) if rules.epsilon else None
+            centres = noisy_centres(subset, schema, 1, rng, budget)
+        centres.add_to(total, form, schema, schema, rng)
+    return total
 
 
 def with_noise(means: Means, sigma: float, rng: np.random.Generator) -> Means:

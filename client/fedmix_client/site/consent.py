@@ -4,7 +4,14 @@ import logging
 
 from fedmix_client.site.ledger import Entry, Match, Opening
 from fedmix_client.site.policy import SitePolicy
-from fedmix_client.site.terms import Terms, grouping_for
+from fedmix_client.site.terms import (
+    Budget,
+    Terms,
+    budget_for,
+    check_grouping,
+    check_hidden_means,
+    grouping_for,
+)
 from fedmix_common.data.files.raw_dataset import RawDataset
 from fedmix_common.data.names import absent, listed
 from fedmix_common.errors import RefusedError
@@ -32,8 +39,11 @@ def stands(
         obstacle = f"it has no class {listed(classes)}"
     elif earlier[-1].replaced > 0.1 and not obstacle:  # a table's row is known by its label too
         obstacle = "many records have other labels or values now"
+    is_other_kind = _is_other_kind(entry, experiment)
+    if is_other_kind and (experiment.shares_groups or experiment.means.rehearse) and not obstacle:
+        obstacle = "it has means of another kind"
     is_spent = any(match.entry.consent_id == policy.consent_id for match in earlier)
-    if (obstacle or changes) and policy.allow_new_release and not is_spent:
+    if (obstacle or changes or is_other_kind) and policy.allow_new_release and not is_spent:
         return False
     advice = "To consent to a new one, restart with --allow-new-release."
     if obstacle:
@@ -41,7 +51,11 @@ def stands(
             f"This site's earlier release cannot serve this run: {obstacle}. "
             f"Differences between releases can expose records. {advice}"
         )
-    if changes:
+    if is_other_kind:
+        log.warning(
+            "This site adds no class centres: its earlier release had other means. %s", advice
+        )
+    elif changes:
         log.warning("This site sends its earlier release, although %s changed. %s", changes, advice)
     return True
 
@@ -63,6 +77,8 @@ def is_mended(
 def check_opening(entry: Entry, wanted: Opening, policy: SitePolicy) -> bool:
     """Whether it takes the owner's consent. Raises if that is lacking."""
     earlier = [each for each in entry.openings if each.what == wanted.what]
+    if policy.min_sites == 1:  # it accepts that its own part is seen
+        return False
     if not earlier or any(each.members == wanted.members for each in earlier):
         return False
     if policy.allow_new_release and all(each.consent_id != policy.consent_id for each in earlier):
@@ -73,6 +89,42 @@ def check_opening(entry: Entry, wanted: Opening, policy: SitePolicy) -> bool:
         f"are gone, and {len(new - old)} are new. The difference of two sums can show one site's "
         "part. To consent to a sum with these sites, restart with --allow-new-release."
     )
+
+
+def check_means(policy: SitePolicy, experiment: Experiment) -> list[str]:
+    """Refuse means that the owner has not allowed. Returns the consents that the run rests on."""
+    if not experiment.shares_means:
+        return []
+    budget = budget_for(policy, experiment)
+    if experiment.means.rehearse:
+        _check_rehearsal(policy, budget)
+        return ["rehearsal"]
+    check_grouping(experiment, budget)
+    if experiment.method.layer:
+        check_hidden_means(policy, budget)
+        return ["hidden-state means"]
+    return []
+
+
+def _check_rehearsal(policy: SitePolicy, budget: Budget | None) -> None:
+    if budget:
+        raise RefusedError(
+            f"The experiment sets means.rehearse, whose means have no noise, and this site has a "
+            f"budget ({budget})."
+        )
+    if not policy.allow_rehearsal:
+        raise RefusedError(
+            "The experiment sets means.rehearse. The coordinator and all sites then learn how each "
+            "class's records vary, and whoever holds a record can tell that it took part. "
+            "`fedmix inspect` shows what this site would add. To consent, pass --allow-rehearsal."
+        )
+
+
+def _is_other_kind(entry: Entry, experiment: Experiment) -> bool:
+    """Signed sums may follow noisy centres, since subtracting those leaves only noise."""
+    if experiment.shares_centres:
+        return entry.grouping is not None
+    return experiment.shares_groups and bool(entry.centres)
 
 
 def _new_classes(entry: Entry, dataset: RawDataset) -> list[str]:
@@ -86,11 +138,13 @@ def _new_classes(entry: Entry, dataset: RawDataset) -> list[str]:
 
 def _changes(entry: Entry, digest: str, terms: Terms, experiment: Experiment) -> list[str]:
     grouping = grouping_for(experiment, terms.floor)
-    side = entry.layout.input_shape[1] if entry.layout and entry.description.pixels else None
+    layout = entry.centres.get("signed") if experiment.means.rehearse else None
+    layout = layout or entry.layout
+    side = layout.input_shape[1] if layout and entry.description.pixels else None
     differs = {
         "the records": entry.digest != digest,
         **{f"the {name}": value != getattr(entry.terms, name) for name, value in terms},
-        "the grouping": experiment.shares_means and entry.grouping not in (None, grouping),
+        "the grouping": experiment.shares_groups and entry.grouping not in (None, grouping),
         "the image size": side and experiment.data.image_size not in (None, side),
     }
     return [what for what, has_changed in differs.items() if has_changed]

@@ -3,9 +3,9 @@
 An entry is found by its records, so it follows the data when files move or change a little.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 
+from fedmix_client.means.centres import Centres
 from fedmix_client.site.secret import locked_state
-from fedmix_client.site.terms import Grouping, Terms
+from fedmix_client.site.terms import NAMES_DELTA, NAMES_EPSILON, Grouping, Terms
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files.raw_dataset import Array
 from fedmix_common.data.records import Means
@@ -25,6 +26,7 @@ from fedmix_common.errors import StorageError
 from fedmix_common.storage import state_dir, write_atomically
 
 _RELATED = 0.1  # of the smaller set; unrelated sets may share a few records, such as blank images
+Level = Literal["noisy", "signed"]
 
 
 class Opening(BaseModel):
@@ -52,8 +54,18 @@ class Entry(BaseModel):
     has_joined: bool = True  # until it has, nothing but the description has left
     described_by: str = ""  # the `consent_id` of the process that wrote the description
     grouping: Grouping | None = None
-    layout: DataSchema | None = None  # of the means, once there are any
+    layout: DataSchema | None = None  # of the means of groups, once there are any
+    centres: dict[Level, DataSchema] = {}  # the layout of each level of centres that there is
     openings: tuple[Opening, ...] = ()
+
+    def budget_for_means(self) -> tuple[float, float] | None:
+        """The epsilon and delta that the names have left."""
+        if not (budget := self.terms.budget):
+            return None
+        spent = self.spent_on_names
+        return budget.epsilon * (1 - NAMES_EPSILON * spent), budget.delta * (
+            1 - NAMES_DELTA * spent
+        )
 
 
 @dataclass(frozen=True)
@@ -90,12 +102,17 @@ def matches(marks: Marks, path: str | None) -> list[Match]:
     return sorted(found, key=lambda match: match.entry.generation)
 
 
-def reread(entry: Entry) -> tuple[Entry, Means | None]:
-    """The entry as it is now stored, and its means."""
-    if not _file(entry).exists():
-        return entry, None
-    stored, _ = _read(_file(entry))
-    return stored, Means(*_read(_file(entry), "x", "y")[1]) if stored.layout else None
+def reread(entry: Entry) -> Entry:
+    """The entry as it is now stored."""
+    return _read(_file(entry))[0] if _file(entry).exists() else entry
+
+
+def means_of(entry: Entry) -> Means:
+    return Means(*_read(_file(entry), "x", "y")[1])
+
+
+def centres_of(entry: Entry, level: Level) -> Centres:
+    return Centres(*_read(_file(entry), *(f"{level}/{each.name}" for each in fields(Centres)))[1])
 
 
 def held_out(entry: Entry, ranked: Array) -> Array:
@@ -107,14 +124,15 @@ def held_out(entry: Entry, ranked: Array) -> Array:
         return ranked[np.isin(ranked, stored.get_tensor("records"))][entry.description.records :]
 
 
-def write(entry: Entry, marks: Marks, held_out: Array, means: Means | None = None) -> None:
-    """Store the entry. It keeps knowing the records that it was first made from."""
+def write(entry: Entry, marks: Marks, held_out: Array, added: Mapping[str, torch.Tensor]) -> None:
+    """Store the entry. It keeps its releases, and the records that it was first made from."""
+    tensors = {}
     if _file(entry).exists():
         marks = Marks(*map(np.union1d, marks, _read(_file(entry), *Marks._fields)[1]))
-    tensors = {name: torch.tensor(hashes) for name, hashes in marks._asdict().items()}
+        tensors = load(_file(entry).read_bytes())
+    tensors |= {name: torch.tensor(hashes) for name, hashes in marks._asdict().items()}
     tensors["held_out"] = torch.tensor(held_out)
-    if means is not None:
-        tensors |= {"x": means.x.contiguous(), "y": means.y.contiguous()}
+    tensors |= {name: tensor.contiguous().clone() for name, tensor in added.items()}
     write_atomically(_file(entry), save(tensors, {"entry": entry.model_dump_json()}), secret=True)
 
 

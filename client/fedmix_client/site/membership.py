@@ -53,6 +53,9 @@ def _single_values(experiment: Experiment, method: Method) -> str | None:
     }
     if key := next((key for key, is_set in needs_updates.items() if is_set), None):
         return f"each site's own update, for {key}"
+    if experiment.shares_groups:
+        key = "method.layer" if experiment.method.layer else 'means.kind = "groups"'
+        return f"each site's own means, for {key}"
     return None
 
 

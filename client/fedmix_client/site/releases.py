@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -10,15 +10,19 @@ import torch
 from torch import Tensor
 
 from fedmix_client.means.averaging import draw_groups
+from fedmix_client.means.centres import Centres
 from fedmix_client.means.privacy import private_means, private_names
 from fedmix_client.site import ledger
 from fedmix_client.site.consent import check_opening, is_mended, stands
-from fedmix_client.site.ledger import Entry, Match, Opening
+from fedmix_client.site.ledger import Entry, Level, Match, Opening
+from fedmix_client.site.own_centres import new_centres
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release, check_size, exact_means
 from fedmix_client.site.secret import site_secret
 from fedmix_client.site.terms import (
     LARGEST_HOLDOUT,
+    NAMES_DELTA,
+    NAMES_EPSILON,
     Terms,
     budget_for,
     check_grouping,
@@ -37,13 +41,11 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment import Experiment
 from fedmix_common.tasks import task_of
+from fedmix_common.tensors.codec import join_groups
 from fedmix_common.wire import fedmix_pb2 as pb
 
 if TYPE_CHECKING:
     from fedmix_common.data.files.tables import Table
-
-
-_NAMES_EPSILON, _NAMES_DELTA = 0.25, 0.5  # shares of the budget, where classes are not declared
 
 
 class Releases:
@@ -86,29 +88,29 @@ class Releases:
     def join(self) -> None:
         """From here on a run rests on the entry, so other files need the owner's consent."""
         with ledger.locked():
-            self.entry, means = ledger.reread(self.entry)
+            self.entry = ledger.reread(self.entry)
             if self.entry.has_joined or self._dry:
                 return
             if ledger.matches(self._marks, self.entry.path)[-1].entry.name != self.entry.name:
                 raise RefusedError("Another process has since described these records otherwise.")
-            self._save(self.entry.model_copy(update={"has_joined": True}), means)
+            self._save(self.entry.model_copy(update={"has_joined": True}))
 
     def check_members(self, what: str, identities: Collection[str]) -> None:
         """Values that do not change go into sums with the same sites only."""
         with ledger.locked():
-            self.entry, _ = ledger.reread(self.entry)
+            self.entry = ledger.reread(self.entry)
         check_opening(self.entry, self._opening(what, identities), self._policy)
 
     def note_members(self, what: str, identities: Collection[str]) -> None:
         """Call it before the sum can be opened."""
         wanted = self._opening(what, identities)
         with ledger.locked():
-            self.entry, means = ledger.reread(self.entry)
+            self.entry = ledger.reread(self.entry)
             if check_opening(self.entry, wanted, self._policy):
                 self.note_consent(f"a sum of {what} with other sites", members=wanted.members)
             openings = self.entry.openings
             if not any((each.what, each.members) == (what, wanted.members) for each in openings):
-                self._save(self.entry.model_copy(update={"openings": (*openings, wanted)}), means)
+                self._save(self.entry.model_copy(update={"openings": (*openings, wanted)}))
 
     def note_consent(self, to: str, **details: object) -> None:
         if not self._dry:
@@ -130,8 +132,11 @@ class Releases:
 
     def random(self, *purpose: object) -> np.random.Generator:
         """Draws that only the site can know, and that are the same each time it asks."""
-        message = repr((self._dataset.digest, *purpose)).encode()
-        return np.random.default_rng(int.from_bytes(hmac.digest(self._secret, message, "sha256")))
+        return self._random(self._dataset.digest, *purpose)
+
+    def random_of_entry(self, *purpose: object) -> np.random.Generator:
+        """As `random`, but the same for as long as the release stands."""
+        return self._random(self.entry.name, *purpose)
 
     def stored(self, schema: DataSchema, *, keep_missing: bool = False) -> Array:
         if schema.columns:
@@ -142,21 +147,42 @@ class Releases:
 
     def release(self) -> Release:
         with ledger.locked():
-            self.entry, means = ledger.reread(self.entry)
-            if means is not None and self.entry.layout:
-                return Release(self.entry.layout, means)
+            self.entry = ledger.reread(self.entry)
+            if self.entry.layout:
+                return Release(self.entry.layout, ledger.means_of(self.entry))
             entry = self._with_grouping()
             release = self._new_release(entry)
-            self._save(entry.model_copy(update={"layout": release.layout}), release.means)
+            tensors = {"x": release.means.x, "y": release.means.y}
+            self._save(entry.model_copy(update={"layout": release.layout}), tensors)
             return release
+
+    def centres(self, level: Level) -> tuple[DataSchema, Centres] | None:
+        """With their layout. There are none beside an earlier release of the means of groups."""
+        with ledger.locked():
+            self.entry = entry = ledger.reread(self.entry)
+            if level in entry.centres:
+                return entry.centres[level], ledger.centres_of(entry, level)
+            if entry.grouping:
+                return None
+            layout = self._layout(entry)
+            subset = self._named_records(layout)
+            rng = self.random(level, entry.generation, entry.terms, layout)
+            centres = new_centres(level, subset, layout, entry, rng)
+            entry = entry.model_copy(update={"centres": entry.centres | {level: layout}})
+            self._save(entry, join_groups({level: vars(centres)}))
+            return layout, centres
 
     def fixed_groups(self) -> list[Tensor]:
         """Positions among the training rows."""
         with ledger.locked():
-            self.entry, _ = ledger.reread(self.entry)
+            self.entry = ledger.reread(self.entry)
             if self.entry.grouping is None:
                 self._save(self._with_grouping())
         return self._groups(self.entry)
+
+    def _random(self, *purpose: object) -> np.random.Generator:
+        message = repr(purpose).encode()
+        return np.random.default_rng(int.from_bytes(hmac.digest(self._secret, message, "sha256")))
 
     def _opening(self, what: str, identities: Collection[str]) -> Opening:
         members = tuple(sorted(identities))
@@ -214,6 +240,9 @@ class Releases:
         elif site.kind != "text":
             layout = describing.own_schema(site, data)
             x = self.stored(layout, keep_missing=True)
+            # Means leave out the classes that are not named, so a difference would show those.
+            named = train[self._dataset.known_labels.among(site.classes)[train] >= 0]
+            train = named if len(named) >= terms.floor else train
             scales = describing.measure(x, train, terms.floor)
             site = describing.with_scales(site, [describing.rounded(scale) for scale in scales])
             target = describing.measure_label(self._dataset.known_labels, train, terms.floor)
@@ -246,7 +275,7 @@ class Releases:
             classes = declared_names(data.classes, "data.classes", data.spellings)
         else:
             counts = self._dataset.known_labels.counts()
-            epsilon, delta = budget.epsilon * _NAMES_EPSILON, budget.delta * _NAMES_DELTA
+            epsilon, delta = budget.epsilon * NAMES_EPSILON, budget.delta * NAMES_DELTA
             rng = self.random("names", generation, terms)
             classes = tuple(private_names(counts, terms.floor, epsilon, delta, rng))
         columns = tuple(column.model_copy(update={"categories": ()}) for column in site.columns)
@@ -255,50 +284,56 @@ class Releases:
     def _with_grouping(self) -> Entry:
         if self.entry.grouping:
             return self.entry
+        if self.entry.centres:
+            raise RefusedError("Another process has since released the centres of these records.")
         check_grouping(self._experiment, self.entry.terms.budget)
         grouping = grouping_for(self._experiment, self.entry.terms.floor)
         return self.entry.model_copy(update={"grouping": grouping})
 
     def _groups(self, entry: Entry) -> list[Tensor]:
+        """Under a budget they must not depend on the records. Otherwise they hold named classes."""
         assert entry.grouping
         layout = describing.own_schema(entry.description, self._experiment.data)
-        labels = self._dataset.known_labels.targets(layout)[self.rows[0]]
+        labels = torch.from_numpy(self._dataset.known_labels.targets(layout)[self.rows[0]])
+        named = torch.arange(len(labels))
+        if not (entry.terms.budget or layout.target):
+            named = named[labels >= 0]
         rng = self.random("groups", entry.generation)
         size, by = entry.grouping.size, entry.grouping.by
-        return draw_groups(torch.from_numpy(labels), size, by, rng, entry.terms.floor)
+        return [
+            named[each] for each in draw_groups(labels[named], size, by, rng, entry.terms.floor)
+        ]
+
+    def _layout(self, entry: Entry) -> DataSchema:
+        data, has_budget = self._experiment.data, bool(entry.terms.budget)
+        return describing.own_schema(entry.description, data, declared=has_budget)
+
+    def _named_records(self, layout: DataSchema) -> Subset:
+        """The training records in stored units. A class that the site keeps to itself is -1."""
+        x, y = self.stored(layout, keep_missing=True), self._dataset.known_labels.targets(layout)
+        records = Records(torch.from_numpy(x), torch.from_numpy(y))
+        return Subset(records, torch.from_numpy(self.rows[0]))
 
     def _new_release(self, entry: Entry) -> Release:
-        budget, groups = entry.terms.budget, self._groups(entry)
-        layout = describing.own_schema(
-            entry.description, self._experiment.data, declared=bool(budget)
-        )
+        groups, layout, floor = self._groups(entry), self._layout(entry), entry.terms.floor
         check_size(len(groups), layout)
-        named, train, wider = task_of(layout).outputs, self.rows[0], layout
-        y = self._dataset.known_labels.targets(layout)
-        if layout.target and not budget:
-            y[train] = describing.tamed(y, train, entry.terms.floor)
-        elif not layout.target and layout.kind != "text":
+        subset, train = self._named_records(layout), self.rows[0]
+        y, named, wider = subset.records.y.numpy(), task_of(layout).outputs, layout
+        if not (budget := entry.budget_for_means()):
+            if layout.target:
+                y[train] = describing.tamed(y, train, floor)
+            return Release(layout, exact_means(subset, groups, layout, floor))
+        if not layout.target:
             # Classes that the site keeps to itself become one extra class, which is not sent.
             y %= named + 1
             wider = layout.model_copy(update={"classes": (*layout.classes, "")})
-        x = self.stored(layout, keep_missing=True)
-        subset = Subset(Records(torch.from_numpy(x), torch.from_numpy(y)), torch.from_numpy(train))
-        if budget:
-            epsilon = budget.epsilon * (1 - _NAMES_EPSILON * entry.spent_on_names)
-            delta = budget.delta * (1 - _NAMES_DELTA * entry.spent_on_names)
-            rng = self.random("noise", entry.generation, entry.terms, entry.grouping, layout)
-            means = private_means(subset, groups, wider, epsilon, delta, rng)
-            return Release(layout, Means(means.x, means.y[:, :named]))
-        means = exact_means(subset, groups, wider, entry.terms.floor)
-        if layout.target:
-            return Release(layout, means)
-        total = means.y[:, :named].sum(1, keepdim=True)
-        kept = total[:, 0] > 0
-        return Release(layout, Means(means.x[kept], (means.y[:, :named] / total)[kept]))
+        rng = self.random("noise", entry.generation, entry.terms, entry.grouping, layout)
+        means = private_means(subset, groups, wider, *budget, rng)
+        return Release(layout, Means(means.x, means.y[:, :named]))
 
-    def _save(self, entry: Entry, means: Means | None = None) -> None:
+    def _save(self, entry: Entry, tensors: Mapping[str, Tensor] | None = None) -> None:
         if not self._dry:
-            ledger.write(entry, self._marks, self._held_out, means)
+            ledger.write(entry, self._marks, self._held_out, tensors or {})
         self.entry = entry
 
 

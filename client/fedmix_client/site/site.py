@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedmix_client.means.centres import Centres
 from fedmix_client.means.sharing import with_noise
+from fedmix_client.site.consent import check_means
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release
 from fedmix_client.site.releases import Releases
 from fedmix_client.site.schema_check import check_fit
 from fedmix_client.site.terms import (
     Terms,
-    budget_for,
-    check_grouping,
     check_hidden_means,
 )
+from fedmix_common.data.class_sums import SumsFormat
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files import DataSource
 from fedmix_common.data.files.raw_dataset import Array, Request
@@ -32,6 +33,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.windows import WINDOW
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
+from fedmix_common.masking.addend import Addend
 from fedmix_common.tasks import task_of
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -63,14 +65,12 @@ class Site:
             keys = with_reading_keys(experiment.data.model_copy(update={"sheet": None}), settings)
             experiment = experiment.model_copy(update={"data": keys})
         self._policy, self._experiment = policy, experiment
-        budget = budget_for(policy, experiment)
-        if experiment.shares_means:
-            check_grouping(experiment, budget)
-            if experiment.method.layer:
-                check_hidden_means(policy, budget)
+        consents = check_means(policy, experiment)
         self._dataset = dataset = read_dataset(data, Request.of(experiment.data))
         path = str(Path(data).expanduser().resolve()) if isinstance(data, Path | str) else None
         self._releases = Releases(dataset, path, policy, experiment, dry=dry)
+        for consent in consents:
+            self._releases.note_consent(consent)
 
     @property
     def terms(self) -> Terms:
@@ -106,10 +106,30 @@ class Site:
         self._schema = schema
         self._releases.join()
 
+    def centres(self) -> tuple[DataSchema, Centres] | None:
+        """The class centres in the site's own layout, if the experiment asks for them."""
+        if not self._experiment.shares_centres or self._is_below_cutoff():
+            return None
+        return self._releases.centres("signed" if self._experiment.means.rehearse else "noisy")
+
+    def centres_addend(self) -> Addend:
+        releases, schema = self._releases, self._schema
+        form = SumsFormat.of(self._experiment, schema, self.describe().records)
+        total, what = form.zeros(), "signed sums" if form.rows else "class centres"
+        if own := self.centres():
+            layout, centres = own
+            centres.add_to(total, form, layout, schema, releases.random_of_entry("rows"))
+        return Addend(
+            total,
+            self.describe().records if total["counts"].any() else 0,
+            lambda members: releases.check_members(what, [each.identity for each in members]),
+            lambda members: releases.note_members(what, [each.identity for each in members]),
+        )
+
     def release(self) -> Release | None:
-        """The means in the site's own terms, if the experiment asks for them."""
+        """The means of groups in the site's own terms, if the experiment asks for them."""
         experiment = self._experiment
-        if not experiment.shares_means or experiment.method.layer or self._is_below_cutoff():
+        if not experiment.shares_groups or experiment.method.layer or self._is_below_cutoff():
             return None
         return self._releases.release()
 

@@ -12,6 +12,7 @@ from fedmix_common.experiment import Experiment
 # not be able to switch both off by asking for a budget with next to no noise.
 LOOSEST_EPSILON = 10.0
 LARGEST_HOLDOUT = 0.5
+NAMES_EPSILON, NAMES_DELTA = 0.25, 0.5  # shares of the budget, where classes are not declared
 
 
 class _Stored(BaseModel):

@@ -47,6 +47,10 @@ class Means:
     x: Tensor
     y: Tensor
     prior: Tensor | None = None  # of a pool: each class's share of the records behind it
+    # Only of a pool of class centres:
+    shares: Tensor | None = None  # each row's share of the records, and so of the draws
+    spread: Tensor | None = None  # under rehearsal: a centre plus one of these is like a record
+    spread_of: Tensor | None = None  # the row that each of those belongs to
 
     def __len__(self) -> int:
         return len(self.y)

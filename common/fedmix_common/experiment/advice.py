@@ -11,7 +11,7 @@ def likely_cause(experiment: Experiment) -> str:
             'use "logits", or a smaller method.lam.'
         )
     if experiment.means.noise or experiment.means.epsilon:
-        return "The likely cause is the noise on the means: lower method.lam, or use larger groups."
+        return "The likely cause is the noise on the means: lower method.lam, or use less noise."
     return (
         f"The likely cause is too high a learning rate: lower train.lr ({experiment.train.lr:g}), "
         "and check the data for extreme values."

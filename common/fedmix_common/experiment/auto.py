@@ -35,6 +35,7 @@ def _for_tables(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
         # FedMix scales the inputs by 1 - lam, which would move the edges that the model learns.
         "method.lam": 0.005,
         "sites.compare": True,
+        "means.rehearse_centres": 0.0,  # in ten steps a client forgets no class
     }
     if experiment.train.optimiser == "sgd":
         values["train.lr"] = 0.05

@@ -11,7 +11,7 @@ from fedmix_common.experiment.schema import Experiment
 
 def from_stored_keys(values: dict[str, Any]) -> Experiment:
     """A run folder lists every key of its time. One that it lacks must not get today's default."""
-    return from_keys({"stopping.holdout": 0.0} | values)
+    return from_keys({"stopping.holdout": 0.0, "means.kind": "groups"} | values)
 
 
 def with_format_1_defaults(experiment: Experiment) -> Experiment:
@@ -23,6 +23,7 @@ def with_format_1_defaults(experiment: Experiment) -> Experiment:
             del values[key]
     if experiment.means.model_fields_set:
         values.setdefault("means.rehearse", 0.0)
+    values.setdefault("means.kind", "groups")
     if experiment.is_own_data:
         values = {"rounds": 50, "model.name": "mlp", "stopping.holdout": 0.0} | values
     if experiment.is_sites_run:

@@ -17,6 +17,7 @@ _METHODS = ("fedavg", "fedprox", *MIXING_METHODS, "alone", "pooled")
 TABLE_MODELS = ("table", "linear")
 _MODELS = ("auto", *TABLE_MODELS, "mlp", "cnn", "lenet5", "lenet-small", "vgg", "lstm")
 _WITH_MEANS = Only("method.name", *MEAN_METHODS, "custom")
+_GROUPS = Only("means.kind", "groups")
 _MIXING = Only("method.name", *MIXING_METHODS)
 
 
@@ -63,26 +64,48 @@ class Method(Section):
 
 
 class Means(Section):
-    group_size: Annotated[PositiveInt | Literal["all"], _WITH_MEANS] = "all"
+    kind: Annotated[Literal["groups", "centres"], _WITH_MEANS] = "groups"
+    """The paper's means of groups of each client's records, or class centres summed over clients.
+    On your own data the default is `centres`, unless another key needs groups."""
+    group_size: Annotated[PositiveInt | Literal["all"], _GROUPS] = "all"
     """Records in each mean: the paper's M_k. Under rehearsal, the default is 10."""
-    grouping: Annotated[Literal["random", "class"], _WITH_MEANS] = "random"
+    grouping: Annotated[Literal["random", "class"], _GROUPS] = "random"
     """Whether a group is drawn at random or from one class, as under rehearsal by default."""
     cutoff: Annotated[int, _WITH_MEANS] = Field(0, ge=0)
     """A client with fewer records sends no mean."""
-    noise: Annotated[float, _WITH_MEANS] = Field(0.0, ge=0)
+    noise: Annotated[float, _GROUPS] = Field(0.0, ge=0)
     """Standard deviation of Gaussian noise on the means. It gives no privacy guarantee."""
-    fold: Annotated[PositiveInt | Literal["all"], _WITH_MEANS] = 1
+    fold: Annotated[PositiveInt | Literal["all"], _GROUPS] = 1
     """The coordinator averages random groups of this many means, or `all` by their records."""
     source: Annotated[Literal["pool", "own", "noise", "none"], _WITH_MEANS] = "pool"
     """What a client gets. `own` and `noise` are controls. Your method at sites gets `none`."""
     rehearse: Annotated[float, Only("method.name", *MEAN_METHODS)] = Field(0.0, ge=0)
-    """The weight of means that join each batch as records. `tuned` sets 0.1 on public images."""
+    """The weight of means that join each batch as records. `tuned` sets 0.1 on public images.
+    Centres then come with signed sums, to which each site must consent."""
+    rehearse_centres: Annotated[float, Only("means.kind", "centres")] = Field(0.0, ge=0)
+    """Without `rehearse`: the weight of the noisy centres that join each batch, for classes that
+    a client lacks. It shares nothing more. `tuned` sets 0.03."""
     epsilon: Annotated[float | None, _WITH_MEANS] = Field(None, gt=0)
     """The record-level differential privacy budget of the means."""
     delta: Annotated[float, _WITH_MEANS] = Field(1e-5, gt=0, lt=1)
     """The delta that goes with `epsilon`."""
 
+    def needs_groups(self, experiment: "Experiment") -> bool:
+        return (
+            (self.group_size, self.grouping, self.noise, self.fold) != ("all", "random", 0, 1)
+            or self.source in ("own", "noise")
+            or experiment.method.layer is not None
+        )
+
     def problems(self, experiment: "Experiment") -> Iterator[str]:
+        if self.kind == "centres":
+            if experiment.method.layer or self.source in ("own", "noise"):
+                yield 'method.layer and the controls of means.source need means.kind = "groups"'
+            if self.rehearse_centres and not self.can_rehearse_centres(experiment):
+                yield (
+                    "means.rehearse_centres needs classes, and fedmix or naivemix with a pool, "
+                    'and does not combine with method.expand = "loss"'
+                )
         if self.rehearse and experiment.method.name in MEAN_METHODS:
             yield from self.obstacles_to_rehearsal(experiment)
         elif self.epsilon is not None:
@@ -93,10 +116,21 @@ class Means(Section):
             if experiment.data.source == "shakespeare":
                 yield "means.epsilon cannot protect overlapping text windows"
 
+    def can_rehearse_centres(self, experiment: "Experiment") -> bool:
+        return (
+            (self.kind, self.source) == ("centres", "pool")
+            and experiment.data.task == "classification"
+            and experiment.method.name in MEAN_METHODS
+            and experiment.method.expand != "loss"
+        )
+
     def obstacles_to_rehearsal(self, experiment: "Experiment") -> Iterator[str]:
         if self.source != "pool":
             yield 'means.rehearse needs means.source = "pool"'
-        elif self.group_size == "all" and "group_size" in self.model_fields_set:
+        elif (self.kind, self.group_size) == (
+            "groups",
+            "all",
+        ) and "group_size" in self.model_fields_set:
             yield "means.rehearse needs a pool of many means: set means.group_size, such as to 10"
         if experiment.data.task == "regression":
             yield "means.rehearse keeps classes that a client lacks, and a regression has none"

@@ -32,12 +32,13 @@ _TUNED = {
 # A model that suits the data brings values for these, once the data is known. See auto.py.
 OPEN_KEYS = (
     *("train.epochs", "train.steps", "train.batch_size", "train.fit_batches"),
-    *("train.lr", "train.weight_decay", "method.lam", "means.fold", "sites.compare"),
+    *("train.lr", "train.weight_decay", "method.lam", "sites.compare"),
+    *("means.fold", "means.rehearse_centres"),
     *("aggregate.momentum", "aggregate.moving_average"),
 )
 _OWN_DATA = {"model.name": "auto", "stopping.holdout": 0.15}
 _UNTIL_NO_BETTER = {"rounds": 300, "stopping.patience": 30}
-_REHEARSAL_WEIGHT = 0.1
+_REHEARSAL_WEIGHT, _CENTRES_WEIGHT = 0.1, 0.03
 _REHEARSAL_GROUPS = {"means.group_size": 10, "means.grouping": "class"}
 
 
@@ -89,6 +90,15 @@ class Experiment(Section):
     @property
     def shares_means(self) -> bool:
         return not self.unmet_condition("means.source") and self.means.source == "pool"
+
+    @property
+    def shares_centres(self) -> bool:
+        return self.shares_means and self.means.kind == "centres"
+
+    @property
+    def shares_groups(self) -> bool:
+        """Whether the coordinator sees each client's own means."""
+        return self.shares_means and self.means.kind == "groups"
 
     @property
     def needs_every_site(self) -> bool:
@@ -174,6 +184,8 @@ class Experiment(Section):
             if self.stopping.holdout and not self._was_set("rounds"):
                 for key, value in _UNTIL_NO_BETTER.items():
                     self._default(key, value)
+            if not (self.unmet_condition("means.kind") or self.means.needs_groups(self)):
+                self._default("means.kind", "centres")
         if self.method.name == "fedprox":
             self._default("method.mu", 0.1)
         if self.method.is_custom and self.is_sites_run:
@@ -185,7 +197,9 @@ class Experiment(Section):
                 self._default(key, value)
             if self._rehearses_unasked():
                 self._default("means.rehearse", _REHEARSAL_WEIGHT)
-        if self.means.rehearse and self.shares_means:
+            if self.means.can_rehearse_centres(self) and not self.means.rehearse:
+                self._default("means.rehearse_centres", _CENTRES_WEIGHT)
+        if self.means.rehearse and self.shares_groups:
             for key, value in _REHEARSAL_GROUPS.items():
                 self._default(key, value)
         if self.aggregate.optimiser in ("adam", "yogi"):
@@ -196,7 +210,7 @@ class Experiment(Section):
         return self
 
     def _rehearses_unasked(self) -> bool:
-        """Means of small groups show more than one mean a client, so users' data must opt in."""
+        """Rehearsal shows who took part, so users' data must opt in."""
         return (
             not self.is_own_data
             and self.method.name in MEAN_METHODS

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.learning import Means
 from fedmix_common.methods.alone import Alone
 from fedmix_common.methods.base import Method
 from fedmix_common.methods.custom import MethodFile
 from fedmix_common.methods.hidden import HiddenMixing
 from fedmix_common.methods.mixing import FedMix, GlobalMix, LocalMix, Mixing, NaiveMix
-from fedmix_common.methods.rehearsal import Rehearsal
+from fedmix_common.methods.rehearsal import OwnSpread, Rehearsal, RestoredSpread, SignedSpread
 from fedmix_common.methods.scaffold import Scaffold
 
 
@@ -21,7 +22,7 @@ def make_method(experiment: Experiment, file: MethodFile | None = None) -> Metho
 
 def _built_in(experiment: Experiment) -> Method:
     """FedProx's term belongs to the optimiser, and `pooled` to the partition."""
-    keys, means, logit_adjust = experiment.method, experiment.means, experiment.train.logit_adjust
+    keys, logit_adjust = experiment.method, experiment.train.logit_adjust
     if keys.name in ("fedavg", "fedprox", "pooled"):
         return Mixing(logit_adjust=True) if logit_adjust else Method()
     if keys.name == "alone":
@@ -32,8 +33,13 @@ def _built_in(experiment: Experiment) -> Method:
         "naivemix": NaiveMix,
         "fedmix": partial(FedMix, expand=keys.expand),
     }
-    rehearsal = None
-    if means.rehearse:
-        rehearsal = Rehearsal(means.rehearse, int(means.group_size) * int(means.fold))
-    mixing = kinds[keys.name](keys.lam, keys.layer, logit_adjust, rehearsal)
+    mixing = kinds[keys.name](keys.lam, keys.layer, logit_adjust, _rehearsal(experiment.means))
     return HiddenMixing(mixing) if keys.layer else mixing
+
+
+def _rehearsal(means: Means) -> Rehearsal | None:
+    if not means.rehearse:
+        return OwnSpread(means.rehearse_centres) if means.rehearse_centres else None
+    if means.kind == "centres":
+        return SignedSpread(means.rehearse)
+    return RestoredSpread(means.rehearse, int(means.group_size) * int(means.fold))

@@ -14,7 +14,7 @@ from fedmix_common.methods.base import Method, replayable
 from fedmix_common.methods.blocks import Block
 from fedmix_common.methods.context import ClientContext
 from fedmix_common.methods.losses import EXPANSIONS, MixedLoss, mixup
-from fedmix_common.methods.rehearsal import Rehearsal
+from fedmix_common.methods.rehearsal import Rehearsal, draw_by
 from fedmix_common.methods.targets import Targets, mixed_targets
 from fedmix_common.models.layers import batch_norms
 from fedmix_common.models.mix_point import mix_point_of
@@ -55,9 +55,9 @@ class Mixing(Method):
     def prepare_blocks(
         self, model: nn.Module, blocks: Iterator[Block], client: ClientContext
     ) -> Iterator[Block]:
-        task, rehearsal = client.task, self.rehearsal if client.pool else None
-        draw = self.partners(model, client) if self.lam or rehearsal else None
-        means = rehearsal and rehearsal.draw_means(client)
+        task, pool = client.task, client.pool
+        means = self.rehearsal.draw_means(pool, client) if self.rehearsal and pool else None
+        draw = self.partners(model, client) if self.lam else None
         for block in blocks:
             block = replace(block, y=task.encode(block.y))
             if means:
@@ -115,7 +115,10 @@ class NaiveMix(Mixing):
 
         def any_mean(block: Block) -> tuple[Tensor, Tensor]:
             count = len(block.x) if per_record else len(block.sizes)
-            picks = torch.from_numpy(rng.integers(len(pool), size=count))
+            if pool.shares is None:
+                picks = torch.from_numpy(rng.integers(len(pool), size=count))
+            else:  # so that a tiny client's class does not tilt every model
+                picks = draw_by(pool.shares, count, rng)
             owners = picks if per_record else picks.repeat_interleave(torch.tensor(block.sizes))
             device = block.x.device
             return to_device(pool.x[picks], device), to_device(pool.y[owners], device)

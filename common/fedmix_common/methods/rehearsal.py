@@ -1,34 +1,86 @@
 """Means as extra records in every batch, so that a client keeps the classes that it lacks."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedmix_common.data.records import Means
 from fedmix_common.devices import to_device
 from fedmix_common.methods.blocks import Block
 from fedmix_common.methods.context import ClientContext
 
 _MEANS_A_ROUND = 400
 _SHARE_OF_A_BATCH = 0.4
+_LEAST_SHORTFALL = 0.1
 
 
 @dataclass(frozen=True)
-class Rehearsal:
-    weight: float
-    group_size: int  # the records behind each mean
+class Rehearsal(ABC):
+    """Without a record's spread, a model tells means from records and learns nothing from them."""
 
-    def draw_means(self, client: ClientContext) -> "DrawnMeans":
-        pool, device, rng = client.pool, client.class_counts.device, client.random("rehearsal")
-        assert pool
+    weight: float
+
+    @abstractmethod
+    def draw_means(self, pool: Means, client: ClientContext) -> "DrawnMeans | None": ...
+
+
+@dataclass(frozen=True)
+class OwnSpread(Rehearsal):
+    """The centres of the classes that a client lacks, each plus how one of its records differs."""
+
+    def draw_means(self, pool: Means, client: ClientContext) -> "DrawnMeans | None":
+        if pool.shares is None:
+            return None
+        device, rng = client.class_counts.device, client.random("rehearsal")
+        lacking = (pool.shares - pool.y @ client.class_counts.cpu() / client.records).clamp_min(0)
+        if (shortfall := float(lacking.sum())) < _LEAST_SHORTFALL:
+            return None
+        positions = torch.from_numpy(rng.integers(client.records, size=_MEANS_A_ROUND))
+        x, y = client.read(client.subsets[client.name], positions, rng)
+        own = client.task.encode(y)
+        spread = x - (own @ (own.T @ x.flatten(1) / own.sum(0).clamp_min(1)[:, None])).view_as(x)
+        picks = draw_by(lacking, _MEANS_A_ROUND, rng)
+        x, y = to_device(pool.x[picks], device) + spread, to_device(pool.y[picks], device)
+        return DrawnMeans(x, y, self.weight * shortfall, rng)
+
+
+@dataclass(frozen=True)
+class SignedSpread(Rehearsal):
+    """Each class's centre, plus or minus one of its signed sums."""
+
+    def draw_means(self, pool: Means, client: ClientContext) -> "DrawnMeans | None":
+        if pool.shares is None or pool.spread is None or pool.spread_of is None:
+            return None
+        device, rng = client.class_counts.device, client.random("rehearsal")
+        chances = pool.shares[pool.spread_of] / pool.spread_of.bincount()[pool.spread_of]
+        picks = draw_by(chances, _MEANS_A_ROUND, rng)
+        signs = torch.from_numpy(rng.choice([-1, 1], _MEANS_A_ROUND))
+        spread, owners = pool.spread[picks], pool.spread_of[picks]
+        x = pool.x[owners] + signs.view(-1, *[1] * (spread.dim() - 1)) * spread
+        return DrawnMeans(to_device(x, device), to_device(pool.y[owners], device), self.weight, rng)
+
+
+@dataclass(frozen=True)
+class RestoredSpread(Rehearsal):
+    """Means of small groups, whose spread averaging has shrunk by the root of their size."""
+
+    group_size: int
+
+    def draw_means(self, pool: Means, client: ClientContext) -> "DrawnMeans":
+        device, rng = client.class_counts.device, client.random("rehearsal")
         picks = torch.from_numpy(rng.permutation(len(pool))[:_MEANS_A_ROUND])
         x, y = to_device(pool.x[picks], device), to_device(pool.y[picks], device)
-        # Averaging shrank the spread around the classes' centres by the root of the group's size.
-        # Without that spread, a model tells means from records and learns nothing from them.
         fit = to_device(torch.linalg.pinv(pool.y[picks]), device)
         centres = (y @ (fit @ x.flatten(1))).view_as(x)
         return DrawnMeans(centres + self.group_size**0.5 * (x - centres), y, self.weight, rng)
+
+
+def draw_by(weights: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+    chances = weights.double().numpy()
+    return torch.from_numpy(rng.choice(len(chances), count, p=chances / chances.sum()))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Collects the clients' means (MAFL), and keeps the pool that is sent out."""
+"""Collects the means of the clients' groups (MAFL), and keeps the pool that is sent out."""
 
 import logging
 import math
@@ -14,6 +14,7 @@ from fedmix_common.tasks import task_of
 from fedmix_common.tensors.codec import pack
 from fedmix_common.tensors.flat import FlatTensors, size_of
 from fedmix_common.updates.rules import most_weight
+from fedmix_server.means.centres import MOST_DEVIATIONS
 from fedmix_server.means.pooling import label_prior, make_pool, overall_mean
 from fedmix_server.population.base import Population
 from fedmix_server.rounds.collectors import MeansCollector, means_layout
@@ -22,7 +23,6 @@ from fedmix_server.workers.payloads import Payload
 
 log = logging.getLogger("fedmix")
 
-_MOST_DEVIATIONS = 20.0  # inputs are standardised
 _LEAST_GROUP_SHOWN = 10
 
 
@@ -107,8 +107,7 @@ class MeansPool:
             else:
                 pool = make_pool(list(self._parts.values()), experiment.seed, fold)
             if experiment.is_sites_run and not experiment.method.layer:
-                # Every site trains on every mean, so one far outside the data would harm them all.
-                reach = _MOST_DEVIATIONS + 6 * experiment.means.noise
+                reach = MOST_DEVIATIONS + 6 * experiment.means.noise
                 pool.x.clamp_(-reach, reach)
             prior = label_prior(*by_records)
             flat = pack({"x": pool.x, "y": pool.y, "prior": prior})

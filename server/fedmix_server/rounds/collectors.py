@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Protocol
 
+from torch import Tensor
+
 from fedmix_common import limits
 from fedmix_common.data.records import Means
 from fedmix_common.errors import DivergedError
@@ -137,6 +139,22 @@ class MeansCollector:
         ):
             if len(y):
                 self.parts[client] = Means(x, y)
+
+
+class SumCollector:
+    """Adds up whole numbers, so the order in which they come does not matter."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.total: dict[str, Tensor] = {}
+
+    def check(self, attempt: Attempt, result: pb.Result, layouts: Mapping[str, Layout]) -> None:
+        _expect_only(layouts, {"means"})
+        _expect(layouts.get("means", ()), self._layout)
+
+    def add(self, attempt: Attempt, result: pb.Result, payloads: Mapping[str, FlatTensors]) -> None:
+        for name, part in unpack(payloads["means"]).items():
+            self.total[name] = part + self.total.get(name, 0)
 
 
 class ScoreCollector:

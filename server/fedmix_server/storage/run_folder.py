@@ -36,7 +36,9 @@ from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog, RoundMetrics
 REPORT_FILE = "report.html"
 _MODEL_FILE = "model.safetensors"
 _BASE_FILE = "base.safetensors"
+_POOL_FILE = "pool.safetensors"
 _OWN_NAMES = (
+    _POOL_FILE,
     _BASE_FILE,
     PARTITION_FILE,
     EXPERIMENT_FILE,
@@ -132,6 +134,16 @@ class RunFolder:
             write_atomically(self.path / _BASE_FILE, safetensors.torch.save(unpack(base)))
         self.update(base=base.digest() if base.layout else "", local=sorted(local))
 
+    def pool(self) -> dict[str, Tensor] | None:
+        """The class centres of a sites run. Without the file, sites are asked again."""
+        with suppress(OSError, safetensors.SafetensorError):
+            return safetensors.torch.load((self.path / _POOL_FILE).read_bytes())
+        return None
+
+    def save_pool(self, pool: dict[str, Tensor]) -> None:
+        content = safetensors.torch.save({name: own.contiguous() for name, own in pool.items()})
+        write_atomically(self.path / _POOL_FILE, content, secret=True)
+
     def save_model(self, state: GlobalState) -> None:
         weights = unpack(self.base()) | unpack(state.delivered)
         write_atomically(self._model, safetensors.torch.save(weights))
@@ -192,6 +204,7 @@ class RunFolder:
                     RunInfo(fingerprint=fingerprint, method=_digest_of_method(experiment))
                 )
                 self.details.clear()
+                (self.path / _POOL_FILE).unlink(missing_ok=True)
             elif self.info().fingerprint not in (fingerprint, ""):
                 what = f"test set {experiment.data.path}" if experiment.is_sites_run else "data"
                 raise ConflictError(
