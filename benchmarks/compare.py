@@ -52,6 +52,24 @@ def rounds(options):
         compare_rounds(f"Round, {clients} workers, {megabytes} MB", theirs, **shape)
 
 
+def masks(options):
+    ours = measured(sys.executable, "masked.py")
+    for shares in (16, 5):
+        theirs = measured(options.flower, "flower/secagg.py", shares=shares)
+        note = f"SecAgg+ with {shares} shares"
+        for side in ("site", "coordinator"):
+            times = (1000 * each[f"{side}_seconds"] for each in (theirs, ours))
+            row(f"Masked sum, 16 sites, 14 MB: {side}", *times, "ms", note)
+        bare = 1000 * (theirs["coordinator_seconds"] - theirs["strategy_seconds"])
+        row("The same, less Flower's FedAvg", bare, 1000 * ours["coordinator_seconds"], "ms", note)
+        row("Its upload", theirs["upload_mb"], ours["upload_mb"], "MB", note)
+        row("Its RMS error", theirs["rms_error"], ours["rms_error"], "", note)
+    shape = {"clients": 16, "megabytes": 14, "rounds": 15}
+    theirs = measured(options.flower, "flower/rounds.py", **shape)["seconds_per_round"]
+    ours = measured(sys.executable, "transport.py", "--sites", **shape)["seconds_per_round"]
+    row("Round, 16 sites, 14 MB", theirs, ours, "s", "Ours is masked, and Flower's is not")
+
+
 def simulation(options):
     if os.geteuid():
         print("Flower's simulation is left out: isolating Ray needs root.", file=sys.stderr)
@@ -95,7 +113,7 @@ def export_clients(experiment, path, file):
 
 
 if __name__ == "__main__":
-    against_flower = {part.__name__: part for part in (rounds, simulation, femnist)}
+    against_flower = {part.__name__: part for part in (rounds, masks, simulation, femnist)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--flower", required=True, help="the python of Flower's environment")
     parser.add_argument("--only", nargs="+", choices=["step", *against_flower])

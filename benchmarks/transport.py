@@ -1,7 +1,8 @@
 """Times fedmix's rounds with no training: the real coordinator and workers, with an echo engine.
 
 One process for the coordinator and one for each worker, on loopback. Prints one JSON line. A round
-is the time between two aggregations. Sizes are in 10^6 bytes.
+is the time between two aggregations. Sizes are in 10^6 bytes. With --sites, each worker is a site,
+and the updates are masked.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -59,21 +61,24 @@ def work(options):
         def state_dict(self):
             return self.weights
 
+        def model_with(self, _local):
+            return self.replica.model
+
         def train(self, jobs, deliver, _interrupted):
             for job in jobs:
                 deliver(job, Trained(self, 0.0, {}, {}))
 
     runner.make_engine = Echo
     runner.resolve_factory = lambda _: lambda *_: Ballast(options.megabytes)
-    sys.argv = [
-        "fedmix",
-        "client",
-        "--supervised",
-        "--model=ballast:make",
-        "--invite",
-        options.work,
-    ]
+    sys.argv = ["fedmix", "client", "--supervised", "--model=ballast:make", "--threads=1"]
+    sys.argv += ["--invite", options.work, *(["--data", options.data] if options.data else [])]
     main()
+
+
+def write_site(path, seed):
+    x = np.random.default_rng(seed).random((300, 10), np.float32)
+    np.savez(path, x=x, y=np.arange(300) % 10)
+    return path
 
 
 def coordinate(options, root):
@@ -84,22 +89,28 @@ def coordinate(options, root):
     ends, busy, workers = [], [], []
     record = Recorder.record
 
-    def timed_record(recorder, state, metrics):
+    def timed_record(recorder, state, metrics, score):
         assert metrics.clients == options.clients and len(metrics.workers) == options.workers
         ends.append(time.perf_counter())
         busy.append([cpu_seconds(os.getpid()), sum(cpu_seconds(each.pid) for each in workers)])
         if options.record:
-            record(recorder, state, metrics)
+            record(recorder, state, metrics, score)
 
     async def start_workers(secrets, address):
         words = [sys.executable, *sys.argv, "--work", secrets.common_invite]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        for _ in range(options.workers):
-            workers.append(subprocess.Popen(words, stdin=subprocess.PIPE, env=environment))
+        for index in range(options.workers):
+            own = environment | {"XDG_STATE_HOME": str(root / f"state-{index}")}
+            data = ["--data", write_site(root / f"{index}.npz", index)] if options.sites else []
+            workers.append(subprocess.Popen([*words, *data], stdin=subprocess.PIPE, env=own))
 
     Recorder.record = timed_record
     settings = {"rounds": options.rounds, "clients_per_round": options.clients}
-    settings |= {"partition": {"kind": "iid", "clients": options.clients, "records_per_client": 10}}
+    settings |= {"partition.clients": options.clients}
+    if options.sites:  # only the last round is scored
+        settings |= {"data.source": "sites", "evaluate_every": options.rounds}
+    else:
+        settings |= {"partition.kind": "iid", "partition.records_per_client": 10}
     settings |= {"recipe": "plain", "method.name": "fedavg", "model.name": "custom"}
     experiment = load_experiment("demo", settings | {"aggregate.compress": options.compress})
     plan = planning.plan_server(
@@ -128,6 +139,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--compress", choices=["bf16", "int8"])
     parser.add_argument("--record", action="store_true", help="evaluate and checkpoint each round")
+    parser.add_argument("--sites", action="store_true")
+    parser.add_argument("--data", help=argparse.SUPPRESS)
     parser.add_argument("--work", help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.workers = options.workers or options.clients

@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 from fedmix.launch.containers_plan import GIVEN, ContainersPlan
+from fedmix_client.site.peers import read_peers
 from fedmix_common.errors import InputError
 from fedmix_common.storage import state_dir
 
@@ -13,6 +14,9 @@ Files = dict[Path, bytes]  # by where each goes
 
 def given_files(plan: ContainersPlan) -> Files:
     files = {GIVEN / "invite.json": plan.worker.invite.read_bytes()}
+    if peers := plan.worker.policy.peers:
+        read_peers(Path(peers))  # so that a mistake shows here, and not in a container's log
+        files[GIVEN / "peers"] = Path(peers).read_bytes()
     for role, file in plan.user_files.items():
         if not file.path.is_file():
             raise InputError(f"{file.path} does not exist.")

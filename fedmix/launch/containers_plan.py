@@ -135,5 +135,7 @@ def _command(plan: ContainersPlan, device: str) -> list[str]:
     specs: dict[str, Any] = {
         role: file.spec_in(GIVEN / role) for role, file in plan.user_files.items()
     }
+    if plan.worker.policy.peers:
+        specs["policy"] = replace(plan.worker.policy, peers=GIVEN / "peers")
     worker = replace(inside.worker, invite=GIVEN / "invite.json", device=device, **specs)
     return ["client", *client_options(worker)]

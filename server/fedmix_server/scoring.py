@@ -26,12 +26,12 @@ from fedmix_server.workers.registry import Kind
 log = logging.getLogger("fedmix")
 
 _NO_TEST_SUM = (
-    "Only %s hold out records: too few sites for their --min-sites. So their scores are not "
+    "The sites with held-out records (%s) are too few for --min-sites. So scores are not "
     "summed, and the run has only each site's own headline."
 )
 _NO_VALIDATION_SUM = (
-    "Only %s have validation records: too few sites for their --min-sites. So no round is chosen "
-    "by its validation loss, and the run does not stop early."
+    "The sites with validation records (%s) are too few for --min-sites. So no round is "
+    "chosen by its validation loss, and the run does not stop early."
 )
 
 

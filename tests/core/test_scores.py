@@ -128,12 +128,12 @@ def test_regression_matches_scikit_learn_in_the_labels_units():
 def test_a_site_is_below_chance_only_if_the_model_is_backwards_there():
     task, (outputs, y) = Classification(2), sample(0)
     total = task.score(outputs, y)
-    assert task.score(outputs, 1 - y).is_below_chance(total)
-    assert not task.score(outputs[y == 1], y[y == 1]).is_below_chance(total)
+    assert total.telling_figure in task.score(outputs, 1 - y).below_chance()
+    assert total.telling_figure not in task.score(outputs[y == 1], y[y == 1]).below_chance()
     labels, task = torch.linspace(2, 2.1, 20), Regression()
     alike = task.score(labels[:, None] - 0.3, labels)
-    assert alike.r2 < 0 and not alike.is_below_chance(alike)
-    assert task.score(-labels[:, None], labels).is_below_chance(alike)
+    assert alike.r2 < 0 and not alike.below_chance()
+    assert task.score(-labels[:, None], labels).below_chance() == [alike.telling_figure]
 
 
 @pytest.mark.parametrize(("classes", "most"), [(2, 1e5), (20, 5e5), (77, 2e3), (10_000, 2e5)])

@@ -236,3 +236,11 @@ def test_a_missing_engine_gets_advice(monkeypatch, tmp_path):
 
     with pytest.raises(UnreachableError, match="DOCKER_HOST"), open_engine():
         pass
+
+
+def test_a_sites_peers_are_copied_into_its_container(tmp_path):
+    (invite := tmp_path / "invite.json").write_text("{}")
+    (peers := tmp_path / "peers.txt").write_text(f"ed25519:{'ab' * 32} east\n")
+    site = plan(invite=invite, data=Path("/srv/scans"), policy=SitePolicy(peers=peers))
+    assert given_files(site)[Path("/given/peers")] == peers.read_bytes()
+    assert "--peers=/given/peers" in container_specs(site, Host(1))[0]["command"]

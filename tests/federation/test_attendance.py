@@ -12,6 +12,7 @@ import fedmix
 from fedmix import wording
 from fedmix.cli.result import print_result
 from fedmix.report import try_report, write_report
+from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
 from fedmix_common.errors import ConflictError, InputError
 from fedmix_common.storage import state_dir
@@ -43,7 +44,7 @@ def last_line(folder, capsys):
     return capsys.readouterr().out
 
 
-def lose_west(lab, data, settings):
+def lose_west(lab, data, settings, **options):
     """A run that is waiting for west, which left after round 2 or 3."""
     reached, has_left = threading.Event(), threading.Event()
 
@@ -53,7 +54,7 @@ def lose_west(lab, data, settings):
             has_left.wait(60)
 
     server = lab.serve(sites_experiment(settings), on_round=pause)
-    *_, west = join_all(server, data)
+    *_, west = join_all(server, data, **options)
     assert reached.wait(60)
     west.stop()
     has_left.set()
@@ -61,10 +62,10 @@ def lose_west(lab, data, settings):
     return server
 
 
-def test_a_run_waits_for_a_site_that_left_and_loses_nothing(lab, data):
+def test_a_run_waits_for_a_site_that_left_and_loses_nothing(lab, data, seeded_sites):
     settings = {"rounds": 6, "sites.deadline": 0.1}
     server = lose_west(lab, data, settings)
-    waits_for(server, "--set sites.quorum=2")
+    waits_for(server, "--set sites.quorum=2, and each site with --min-sites 2")
     server.worker(name="west", data=data["west"])
     folder = server.finished()
     assert [(m.participants, sorted(m.sites)) for m in folder.metrics] == [(EVERYONE,) * 2] * 6
@@ -73,7 +74,7 @@ def test_a_run_waits_for_a_site_that_left_and_loses_nothing(lab, data):
 
 def test_a_lower_quorum_goes_on_and_everything_names_the_absent_site(lab, data, capsys):
     settings = {"rounds": 6, "stopping.holdout": 0}  # so that the last round is delivered
-    server = lose_west(lab, data, settings)
+    server = lose_west(lab, data, settings, policy=SitePolicy(min_sites=2))
     server.running.stop()
     since = server.folder.checkpoints.rounds()[-1] + 1
     lowered = sites_experiment(settings | {"sites.quorum": 2})
@@ -92,7 +93,7 @@ def test_a_site_that_never_came_is_counted(lab, data, capsys):
     assert "1 site never joined." in last_line(folder, capsys)
 
 
-def test_a_sampled_cohort_still_waits_for_whoever_was_drawn(lab, data):
+def test_a_sampled_cohort_still_waits_for_whoever_was_drawn(lab, data, seeded_sites):
     settings = {"rounds": 8, "clients_per_round": 2}
     server = lose_west(lab, data, settings)
     server.worker(name="west", data=data["west"])

@@ -68,7 +68,7 @@ def is_rejected(caplog, reason):
     ("aggregates", "more", "reason"),
     [
         (True, [("state", {"0/state/a": ONE})], "'state', which was not asked for"),
-        (False, [("extras", {"0/a": ONE})], "'extras', which was not asked for"),
+        (False, [("extras", {"0/a": ONE})], "it is not an offer to a masked sum"),
         (True, [("model", {"a": ONE})], "'model', which was not asked for"),
         (True, [("gift", {"a": ONE})], "'gift' is no kind of payload"),
         (True, [("extras", {"0/a": ONE * torch.nan})], "'a' holds NaN or infinity"),

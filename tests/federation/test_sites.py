@@ -179,8 +179,9 @@ def test_with_clipping_a_claim_of_many_records_buys_little(lab):
         update = site.no_change()
         update["head.bias"] += name == "liar"
         site.answer(task, update, records=records)
-    for site, _ in sites.values():
-        site.answer_with_no_scores(site.next("task"), server.folder.schema())
+    for _ in ("validation", "test"):
+        for name, (site, _) in sites.items():
+            site.answer_with_no_scores(site.next("task"), name)
     for site, _ in sites.values():
         site.next("finish")
         site.close()
@@ -190,6 +191,7 @@ def test_with_clipping_a_claim_of_many_records_buys_little(lab):
 
 def test_a_wild_mean_is_tamed_and_leaves_with_its_revoked_site(lab):
     settings = {"partition.clients": 2, "sites.quorum": 1, "evaluate_every": 9, "means.fold": 1}
+    settings["aggregate.clip"] = 100.0  # so that updates need no masks
     server = lab.serve(sites_experiment(settings))
     (honest, _), (wild, _) = scripted_sites(lab, server, {"honest": 100, "wild": 100}).values()
     for site, value in ((honest, 1.0), (wild, 1e5)):

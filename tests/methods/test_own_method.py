@@ -10,7 +10,7 @@ import fedmix
 from fedmix_common.errors import ConflictError, InputError
 from support.federation import eventually, linear, model_hash, small
 from support.processes import SMALL_RUN, command
-from support.sites import join_all, sites_experiment, three_sites
+from support.sites import UNMASKED, join_all, sites_experiment, three_sites
 
 STATEFUL = """
 def train(self, model, batches, client):
@@ -76,7 +76,7 @@ def test_a_sites_state_stays_there_and_follows_a_coordinator_that_goes_back(lab)
     spec, data = write_method(lab.root, STATEFUL + COUNTING), three_sites(lab.root)
     for rounds in (8, 10):
         server = lab.serve(sites_experiment({"method.name": spec, "rounds": rounds}))
-        join_all(server, data, method=spec)
+        join_all(server, data, method=spec, policy=UNMASKED)
         folder = server.finished()
         assert folder.checkpoints.newest().server["west"] == rounds
         assert not folder.checkpoints.newest().clients
@@ -210,13 +210,14 @@ def test_alone_at_sites_sends_no_weights(lab):
     server = lab.serve(sites_experiment({"method.name": "alone"}))
     join_all(server, data)
     folder = server.finished()
-    assert {name for m in folder.metrics for name in m.tensor_bytes} == {"base", "scores"}
+    assert {name for m in folder.metrics for name in m.tensor_bytes} == {"base", "update", "scores"}
+    assert {m.tensor_bytes["update"] for m in folder.metrics} == {3 * 64}  # the check and the loss
     assert list(folder.metrics)[-1].accuracy > 0.9
     assert fedmix.evaluate(folder.path, data["west"], client="west").accuracy > 0.9
     assert fedmix.evaluate(folder.path, data["west"], client="north").accuracy < 0.1
 
 
-def test_fine_tuning_at_sites_is_scored_and_leaves_the_model_alone(lab):
+def test_fine_tuning_at_sites_is_scored_and_leaves_the_model_alone(lab, seeded_sites):
     data, weak = three_sites(lab.root), {"rounds": 1, "train.steps": 1, "train.lr": 0.002}
     weak["model.name"] = "mlp"  # the table model needs a higher rate to be tuned in 20 epochs
     folders = []

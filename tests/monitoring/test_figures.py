@@ -11,7 +11,7 @@ from fedmix.sweep.table import Table
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.tasks import Classification, Regression
 from fedmix_server.progress.status_file import read_status
-from fedmix_server.storage.metrics import RoundMetrics
+from fedmix_server.storage.metrics import RoundMetrics, SiteScore
 from fedmix_server.storage.run_folder import RunFolder
 
 EXPERIMENT = load_experiment("demo", {"rounds": 9})
@@ -43,7 +43,7 @@ def stopped_early(path, *scores):
                 participants=[],
                 workers=[],
             )
-            metrics.set_client_scores({"north": score})
+            metrics.sites = {"north": SiteScore(records=score.records, **score.figures())}
             metrics.set_score(score.at(score.best_threshold()), "sites")
             folder.metrics.append(metrics)
         folder.update(state="finished", data_schema=schema)

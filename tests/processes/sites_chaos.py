@@ -4,6 +4,7 @@ import random
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -14,18 +15,28 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 import fedmix
-from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.storage.run_folder import RunFolder
 from support.federation import eventually, model_hash
 from support.processes import command, settings_of
 from support.relay import Relay
-from support.tap import Tap
+from support.tap import Steps, Tap
 
 CLASSES = {"north": [0, 1, 2], "east": [3, 4, 5], "west": [6, 7, 8, 9]}
 FAULTS = ["kill_site", "kill_coordinator", "freeze_site", "freeze_coordinator", "cut", "mute"]
 JOINING = ["hello", "welcome", "description", "schema", "ready"]
-TASKS = [f"{kind} {part}" for kind in ("MEANS", "TRAIN", "EVALUATE") for part in ("task", "result")]
-PHASES = [*JOINING, *TASKS, "model", "pool"]
+EACH_ROUND = [
+    f"{kind}{step} {part}"
+    for kind in ("TRAIN", "EVALUATE")
+    for step in ("", " UPLOAD", " OPEN")
+    for part in ("task", "result")
+] + ["model"]
+PHASES = [*JOINING, "MEANS task", "MEANS result", "pool", *EACH_ROUND]
+# A site whose batches follow the experiment's seed, so that two runs can be compared bit for bit.
+SEEDED_SITE = """
+import fedmix.cli, fedmix_client.client_data
+fedmix_client.client_data.SiteData.seed = lambda self: None
+fedmix.cli.main()
+"""
 _LONG_FREEZE = 20.0  # seconds, by which the peers have given it up
 
 
@@ -35,7 +46,8 @@ class Federation:
     def __init__(self, root, name, rounds, plan=()):
         self.folder, self.struck = RunFolder(root / name), Counter()
         self._root, self._rounds, self._plan = root, rounds, list(plan)
-        self._lock, self._tasks, self._processes = threading.Lock(), {}, {}
+        self._lock, self._processes = threading.Lock(), {}
+        self._steps = {site: Steps() for site in CLASSES}
         self._log = (root / f"{name}.log").open("a")
         self._keys, self._last_round = root / f"{name}-keys", 0
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -86,13 +98,7 @@ class Federation:
         self._links[site].mute()
 
     def _see(self, site, message):
-        phase = message.WhichOneof("body")
-        if phase == "payload":
-            phase = message.payload.name
-        if phase == "task":
-            self._tasks[site] = pb.Task.Kind.Name(message.task.kind)
-        if phase in ("task", "result"):
-            phase = f"{self._tasks[site]} {phase}"
+        phase = self._steps[site].of(message)
         with self._lock:
             if not self._plan or site != self._plan[0][2]:
                 return
@@ -103,7 +109,7 @@ class Federation:
                 self.struck.update([fault, phase])
             elif phase == "TRAIN task" and message.task.id.round > self._last_round:
                 self._last_round = message.task.id.round
-                if wanted not in ("model", *TASKS[2:]):  # the rest come only after connecting
+                if wanted not in EACH_ROUND:  # the rest come only after connecting
                     self.cut(site)
 
     def _has_finished(self):
@@ -119,13 +125,14 @@ class Federation:
             older.wait()
         if name == "coordinator":
             values = {"data.source": "sites", "partition.clients": 3, "rounds": self._rounds}
-            words = ["server", *settings_of(values), f"--out={self.folder.path}"]
+            words = command("server", *settings_of(values), f"--out={self.folder.path}")
             words += [f"--secrets={self._keys}", f"--listen=127.0.0.1:{self._port}"]
         else:
-            words = ["client", f"--invite={self._keys}/invite.json", f"--name={name}"]
+            words = [sys.executable, "-c", SEEDED_SITE, "client", f"--name={name}"]
+            words += [f"--invite={self._keys}/invite.json"]
             words += [f"--data={self._root}/{name}.npz", f"--server={self._links[name].address}"]
         self._processes[name] = subprocess.Popen(
-            command(*words, "--threads=1"),
+            [*words, "--threads=1"],
             stdout=self._log,
             stderr=self._log,
             env=environ | {"XDG_STATE_HOME": str(self._root / f"{name}-state")},

@@ -13,9 +13,10 @@ def test_a_run_that_suffers_every_fault_ends_with_the_same_model(tmp_path):
 
 def test_a_sites_run_loses_nothing_to_kills_and_cuts(tmp_path):
     plan = [("cut", "schema", "east"), ("cut", "MEANS result", "east")]
-    plan += [("kill_site", "TRAIN result", "west"), ("kill_coordinator", "EVALUATE task", "north")]
+    plan += [("cut", "TRAIN UPLOAD result", "north"), ("kill_site", "TRAIN OPEN task", "west")]
+    plan += [("kill_coordinator", "EVALUATE OPEN result", "north")]
     struck, _ = sites_chaos.survive(tmp_path, plan, 300)
-    assert struck["cut"] == 2
+    assert struck["cut"] == 3
 
 
 @pytest.mark.slow

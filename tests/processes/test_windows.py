@@ -23,7 +23,9 @@ def without_unix(*words):
 def test_a_site_inspects_trains_and_uses_the_model(lab):
     data = write_site(lab.root / "site.npz", [0, 1])
     server = lab.serve(sites_experiment({"partition.clients": 1}))
-    without_unix("client", "--invite", server.secrets.common_invite, "--data", data)
+    invite = server.secrets.common_invite
+    without_unix("client", "--invite", invite, "--data", data, "--min-sites=1")
+    assert without_unix("identity", "--name=north").endswith(" north\n")
     folder = server.finished().path
     assert float(without_unix("evaluate", folder, data).split()[1]) > 0.9
     assert len(without_unix("predict", folder, data).splitlines()) == 201

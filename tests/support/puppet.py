@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
-import torch
 
-from fedmix_common.tasks import task_of
-from fedmix_common.tensors.codec import join_groups, pack, unpack
+from fedmix_common.masking.addend import Addend
+from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.tensors.flat import FlatTensors, size_of
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire import fedmix_pb2_grpc
 from fedmix_common.wire.chunks import chunks_of, header_of, read_layout
 from fedmix_common.wire.invite import Invite
+from support.sums import site
 
 
 def channel_to(invite):
@@ -81,9 +81,9 @@ class PuppetWorker:
             for chunk in chunks_of(FlatTensors(flat.layout, flat.buffer[:cut])):
                 self.send(chunk=chunk)
 
-    def answer_with_no_scores(self, task, schema):
-        sums = task_of(schema).score(torch.empty(0, 2), torch.empty(0, dtype=torch.int64)).sums
-        self.answer(task, join_groups({"0 test": sums, "0 validation": sums}))
+    def answer_with_no_scores(self, task, name):
+        offer = site(name).offer(task, {}, Addend({}, records=0))
+        self.send(result=pb.Result(id=task.id, offer=offer))
 
     def close(self):
         self._outbox.put(None)

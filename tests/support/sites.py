@@ -29,5 +29,5 @@ def three_sites(folder):
     }
 
 
-def join_all(server, data, **options):
+def join_all(server, data, /, **options):
     return [server.worker(name=name, data=path, **options) for name, path in data.items()]

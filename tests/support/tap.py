@@ -49,3 +49,22 @@ class Tap:
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
         source.close()
+
+
+class Steps:
+    """Names the messages of one link, such as "hello", "model" or "TRAIN UPLOAD result"."""
+
+    def __init__(self):
+        self._sum = self._task = None
+
+    def of(self, message):
+        body = message.WhichOneof("body")
+        if body == "task":
+            kind = pb.Task.Kind.Name(message.task.kind)
+            if kind in ("UPLOAD", "OPEN"):
+                self._task = f"{self._sum} {kind}"
+            else:
+                self._sum = self._task = kind
+        if body in ("task", "result"):
+            return f"{self._task} {body}"
+        return message.payload.name if body == "payload" else body

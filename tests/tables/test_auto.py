@@ -67,7 +67,7 @@ def test_the_default_finds_what_a_linear_model_cannot_and_stops_by_itself(lab, c
     assert any("Joining paid. On this site's 12 held-out" in line for line in caplog.messages)
 
 
-def test_the_delivered_model_is_that_of_the_best_round_also_after_an_extension(lab):
+def test_the_delivered_model_is_that_of_the_best_round_also_after_an_extension(lab, seeded_sites):
     data, fast = write_sites(lab.root, [150, 150, 150]), {"train.lr": 0.3, "sites.compare": False}
     federate(lab, data, fast | {"rounds": 2})
     folder = federate(lab, data, fast | {"rounds": 25})

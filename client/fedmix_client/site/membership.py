@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from fedmix_client.site.policy import SitePolicy
 from fedmix_common.errors import MembershipError
 from fedmix_common.experiment import Experiment
+from fedmix_common.masking.roster import fewest_holders
 from fedmix_common.methods.base import Method, overrides
+from fedmix_common.wire import fedmix_pb2 as pb
 
 _ALONE = "--min-sites 1, which accepts that the coordinator sees this site's own values"
 
@@ -24,9 +26,10 @@ def check_federation(policy: SitePolicy, experiment: Experiment, method: Method)
         )
 
 
-def check_members(policy: SitePolicy, records: Mapping[str, int]) -> None:
+def check_members(policy: SitePolicy, kind: "pb.Task.Kind", records: Mapping[str, int]) -> None:
     """Of one sum, this site included."""
-    if (count := sum(own > 0 for own in records.values())) < policy.min_sites:
+    count = sum(own > 0 for own in records.values())
+    if len(records) < policy.min_sites or count < fewest_holders(kind, policy.min_sites):
         raise MembershipError(
             f"The coordinator would sum only {_sites(count)}, and this site joins no sum of fewer "
             f"than {policy.min_sites}. To join it, pass {_consent_to(count)}."

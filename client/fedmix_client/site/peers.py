@@ -1,5 +1,6 @@
 """Whom a site takes to be the other sites: those that its owner lists, or those it met first."""
 
+import codecs
 import re
 import shlex
 import unicodedata
@@ -65,7 +66,9 @@ def accept_peer(line: str) -> str:
 
 def read_peers(path: Path) -> dict[str, bytes]:
     try:
-        lines = path.read_text("utf-8-sig").splitlines()
+        content = path.read_bytes()
+        is_utf16 = content.startswith(codecs.BOM_UTF16_LE)  # as PowerShell's > writes
+        lines = content.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read the peers in {path}: {error}.") from None
     peers: dict[str, bytes] = {}

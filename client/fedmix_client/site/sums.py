@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from fedmix_client.site.membership import check_members, refuse_unmasked
-from fedmix_client.site.peers import Peers, own_identity
+from fedmix_client.site.peers import Peers, own_identity, peer_line
 from fedmix_client.site.policy import SitePolicy
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import DivergedError, MembershipError
@@ -29,6 +30,9 @@ from fedmix_common.masking.words import Words
 from fedmix_common.tensors.codec import layout_of
 from fedmix_common.tensors.flat import FlatTensors
 from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_common.wire.errors import printable
+
+log = logging.getLogger("fedmix")
 
 # The base is known by the hash that it was checked against. A method's message differs by site.
 _UNHASHED = ("base", "message")
@@ -54,6 +58,7 @@ class SiteSums:
         self._most_members = experiment.partition.clients
         self._peers = Peers(Path(policy.peers) if policy.peers else None)
         self._identity = own_identity(welcome.name)
+        log.info("Its identity is %s", printable(peer_line(welcome.name, self._identity.public)))
         self._key = ExchangeKey(secrets.token_bytes(KEY_BYTES))
         self._terms = {"experiment": _hash(welcome.experiment), "method": welcome.method}
         self._digests: WeakKeyDictionary[FlatTensors, str] = WeakKeyDictionary()
@@ -110,7 +115,7 @@ class SiteSums:
 
     def _checked_members(self, pending: _Pending, roster: pb.Roster) -> list[Member]:
         offers = dict(sorted(roster.members.items()))
-        if offers.get(self._name) != pending.offer or not pending.offer.records:
+        if offers.get(self._name) != pending.offer:
             raise _lie("sent a roster without this site's offer")
         if len(offers) > self._most_members:
             raise _lie("sent a roster of more sites than the run has")
@@ -119,7 +124,8 @@ class SiteSums:
                 raise _lie(f"sent a roster in which {name!r} has {fault}")
         if not are_distinct(offers):
             raise _lie("sent a roster in which two sites have the same key")
-        check_members(self._policy, {name: own.records for name, own in offers.items()})
+        records = {name: own.records for name, own in offers.items()}
+        check_members(self._policy, pending.task.kind, records)
         self._peers.check({n: own.identity for n, own in offers.items() if n != self._name})
         return [Member(name, own.identity.hex(), own.records) for name, own in offers.items()]
 

@@ -18,7 +18,7 @@ class Member(NamedTuple):
 @dataclass(frozen=True)
 class Addend:
     tensors: Mapping[str, Tensor]  # int64, float32 or float64: see `Words.for_addends`
-    records: int  # that it rests on, which everyone is told. With none, the site is left out
+    records: int  # that it rests on, which everyone is told. With none, it holds zeros
     check: Callable[[Sequence[Member]], None] = lambda members: None  # before the upload
     commit: Callable[[Sequence[Member]], None] = lambda members: None  # before the sum is opened
     words: Words | None = None  # in place of those for the tensors' types

@@ -20,6 +20,20 @@ PAYLOADS = {
 }
 
 
+def is_of_scores(kind: "pb.Task.Kind") -> bool:
+    """Only such a sum has members without records: sites too small to hold any out."""
+    return PAYLOADS[kind] == "scores"
+
+
+def fewest_holders(kind: "pb.Task.Kind", min_sites: int) -> int:
+    """How many members must have records.
+
+    No site is sent a sum of scores, so none can subtract itself from it, and one fewer will do.
+    The roster must still be full, or the coordinator could sum each pair and solve for the sites.
+    """
+    return min_sites - 1 if is_of_scores(kind) and min_sites > 2 else min_sites
+
+
 def fault_in(run: str, name: str, offer: pb.Offer) -> str | None:
     if (len(offer.identity), len(offer.key), len(offer.nonce)) != (
         KEY_BYTES,

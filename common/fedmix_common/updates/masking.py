@@ -8,9 +8,9 @@ from torch import Tensor
 from fedmix_common.errors import DivergedError
 from fedmix_common.masking.addend import Addend
 from fedmix_common.masking.words import LONG, NARROW, WIDE, Words
-from fedmix_common.tensors.codec import pack, runs, unpack
+from fedmix_common.tensors.codec import unpack
 from fedmix_common.tensors.flat import FlatTensors, Layout, Spec
-from fedmix_common.updates.change import moved
+from fedmix_common.updates.change import converted
 
 _LOSS = Spec(".loss", "float64", (1,))  # no key of a state_dict begins with a dot
 
@@ -26,8 +26,11 @@ class Masking:
         return Addend(tensors, records, words=self.words)
 
     def at_coordinator(self, model: FlatTensors, mean: Mapping[str, Tensor]) -> FlatTensors:
-        change = runs(pack(mean, self._layout))
-        return moved(model, change, [1] * len(change))
+        start = converted(model, self._layout)
+        result = FlatTensors.empty(self._layout)
+        for (name, old), new in zip(unpack(start).items(), unpack(result).values(), strict=True):
+            torch.add(old, mean[name], out=new)
+        return converted(result, model.layout)
 
     def loss_of(self, mean: Mapping[str, Tensor]) -> float:
         """No honest sites could give one past the word's range, so it shows a spoilt sum."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedmix_common.errors import WorkerError
 from fedmix_common.experiment import Experiment
-from fedmix_common.masking.roster import PAYLOADS, words_for
+from fedmix_common.masking.roster import PAYLOADS, fewest_holders, is_of_scores, words_for
 from fedmix_common.masking.words import Words
 from fedmix_common.tensors.flat import Layout
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -76,7 +76,7 @@ class MaskedSums:
         own: OwnPayloads,
         same_members: bool,
     ) -> Total:
-        dispatcher, spoilt = self._dispatcher, 0
+        dispatcher, code, spoilt = self._dispatcher, KINDS[phase.kind].code, 0
         needed, timed_as = self._experiment.updates_needed, _TIMED_AS.get(phase.kind, phase.kind)
         offered = OfferCollector(dispatcher.registry, dispatcher.run_id, needed)
 
@@ -92,10 +92,10 @@ class MaskedSums:
             asked = pb.Task(request=request)
             await dispatcher.gather(phase, offered, payloads, own, details=asked, timed_as=timed_as)
             offers = {site: offered.offers[site] for site in sorted(phase.done)}
-            if not (members := _willing(offers)):
+            if not (members := _willing(code, offers)):
                 return _total({}, members, offers, offered)
             roster = pb.Roster(attempt=next(self._attempts), members=members)
-            uploads = UploadCollector(PAYLOADS[KINDS[phase.kind].code], words_for(words, roster))
+            uploads = UploadCollector(PAYLOADS[code], words_for(words, roster))
             seeds, opening = SeedCollector(), None
             try:
                 await run(step("upload"), uploads, roster)
@@ -114,12 +114,20 @@ class MaskedSums:
             phase.start_again(members if same_members else None)
 
 
-def _willing(offers: Mapping[str, pb.Offer]) -> dict[str, pb.Offer]:
+def _willing(kind: "pb.Task.Kind", offers: Mapping[str, pb.Offer]) -> dict[str, pb.Offer]:
     """The largest roster that each of its sites would accept."""
-    members = {site: offer for site, offer in offers.items() if offer.records}
-    while any(offer.min_sites > len(members) for offer in members.values()):
-        members = {site: own for site, own in members.items() if own.min_sites <= len(members)}
-    return members
+    members = {site: own for site, own in offers.items() if own.records or is_of_scores(kind)}
+    while True:
+        holders = sum(own.records > 0 for own in members.values())
+        willing = {
+            site: own
+            for site, own in members.items()
+            if own.min_sites <= len(members)
+            and max(1, fewest_holders(kind, own.min_sites)) <= holders
+        }
+        if len(willing) == len(members):
+            return members
+        members = willing
 
 
 def _total(
