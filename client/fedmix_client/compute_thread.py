@@ -36,7 +36,7 @@ class ComputeThread:
         self._slot = welcome.slot
         return await self._on_thread(lambda runner: runner.greet(experiment, welcome, self._salt))
 
-    async def prepare(self, schema: str) -> pb.WorkerMessage:
+    async def prepare(self, schema: str, is_late: bool) -> pb.WorkerMessage:
         def prepare(runner: "TaskRunner") -> pb.WorkerMessage:
             from fedmix_common.data.schema import DataSchema
 
@@ -44,7 +44,7 @@ class ComputeThread:
                 agreed = DataSchema.model_validate_json(schema)
             except ValidationError as error:
                 raise MalformedError(f"The coordinator's schema is not valid: {error}") from None
-            return runner.prepare(agreed)
+            return runner.prepare(agreed, is_late=is_late)
 
         return await self._on_thread(prepare)
 

@@ -83,11 +83,13 @@ class TaskRunner:
             )
         self._sums = SiteSums(self._plan.policy, experiment, welcome)
         self._site = Site(self._plan.data, self._plan.policy, experiment, self._plan.settings)
-        description = self._site.describe().model_dump_json()
+        description = self._site.describe().public().model_dump_json()
         return pb.WorkerMessage(description=description, marks=self._site.marks(salt))
 
-    def prepare(self, schema: DataSchema | None) -> pb.WorkerMessage:
+    def prepare(self, schema: DataSchema | None, *, is_late: bool = False) -> pb.WorkerMessage:
         experiment = self._told
+        if schema and is_late:
+            self._site.compare_units(schema)
         if self._made_from != (experiment, schema, self._method_digest):
             self._made_from = None
             if schema:
@@ -145,6 +147,8 @@ class TaskRunner:
         """For a sum that needs no model."""
         if task.kind == pb.Task.MEAN_SUMS and self._made_from:
             return self._site.centres_addend()
+        if task.kind == pb.Task.STATISTICS:
+            return self._site.statistics(task.request)
         raise MalformedError("the task is of an unknown kind")
 
     def _offer(self, task: pb.Task, payloads: Payloads, addend: Addend) -> Answer:

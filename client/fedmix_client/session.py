@@ -82,7 +82,8 @@ class Session:
                     log.info("Joined as %s.", printable(message.welcome.name, 80))
                     self._queue(self._set_up, partial(self._thread.greet, message.welcome))
                 case "schema" if self.was_welcomed and self._hello.site_key:
-                    self._queue(self._set_up, partial(self._thread.prepare, message.schema))
+                    prepare = partial(self._thread.prepare, message.schema, message.is_late)
+                    self._queue(self._set_up, prepare)
                 case "payload":
                     await self._receive(message.payload, message.chunk)
                 case "task" if self.was_welcomed:

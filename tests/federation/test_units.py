@@ -1,6 +1,7 @@
 """Sites whose files differ, and what happens once their owners mend them."""
 
 import os
+import re
 from contextlib import nullcontext
 from itertools import combinations
 from pathlib import Path
@@ -11,10 +12,10 @@ from sklearn.datasets import load_digits
 
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
-from fedmix_common.data.units import check_units
 from fedmix_common.errors import InputError
 from support.federation import eventually
 from support.sites import join_all, sites_experiment
+from support.statistics import summed_schema
 
 
 def write_patients(path, seed, convert=lambda kg: kg, header="weight,sex,label", sexes="mf"):
@@ -35,22 +36,24 @@ def data(tmp_path):
 def compare(data, settings=None):
     experiment = sites_experiment(settings)
     sites = {name: Site(path, SitePolicy(), experiment, dry=True) for name, path in data.items()}
-    check_units({name: site.describe() for name, site in sites.items()}, experiment)
+    summed_schema(sites, experiment)
 
 
 @pytest.mark.parametrize(
     ("convert", "message"),
     [
-        (lambda kg: kg * 1000, "'weight' at 'c' is about [19][,0]+ times as large as at"),
-        (lambda kg: kg * 11, "'weight' at 'c' is about (9|10) times"),
-        (lambda kg: kg / 1000, "'weight' at .* times as large as at 'c'"),
-        (lambda kg: kg + 5000, "'weight' at 'c' is far from"),
+        (lambda kg: kg * 1000, "'weight' here is about [19][,0]+ times as large as at"),
+        (lambda kg: kg * 11, "'weight' here is about (9|10) times"),
+        (lambda kg: kg / 1000, "'weight' at the other sites is about [19][,0]+ times as large"),
+        (lambda kg: kg + 5000, "'weight' here is far from"),
     ],
 )
-def test_other_units_are_refused_unless_accepted(data, convert, message):
+def test_other_units_are_refused_unless_accepted(data, convert, message, caplog):
     write_patients(data["c"], 2, convert)
-    with pytest.raises(InputError, match=message + r""".*'sites.same_units=\["weight"\]'"""):
+    advice = r"""'weight' is unlike .* of 3 sites.*'sites.same_units=\["weight"\]'"""
+    with pytest.raises(InputError, match=advice) as refusal:
         compare(data)
+    assert re.search(message, caplog.text) and "times" not in str(refusal.value)
     compare(data, {"sites.same_units": ["Weight"]})
     compare(data, {"sites.same_units": True})
 
@@ -61,7 +64,15 @@ def test_pounds_get_a_warning_and_like_sites_none(data, caplog):
     assert not caplog.messages
     write_patients(data["c"], 2, lambda kg: kg * 2.2046)
     compare(data)
-    assert "'weight' at 'c' is about 2 times as large" in caplog.text
+    assert "'weight' here is about 2 times as large" in caplog.text
+    assert "'weight' is unlike the others' at" in caplog.text
+
+
+@pytest.mark.parametrize("convert", [lambda kg: kg * 1000, lambda kg: kg + 5000])
+def test_two_sites_in_each_unit_are_refused(data, tmp_path, convert):
+    data |= {n: write_patients(tmp_path / f"{n}.csv", ord(n), convert) for n in "cd"}
+    with pytest.raises(InputError, match="different units"):
+        compare(data)
 
 
 @pytest.mark.parametrize(("factor", "is_refused"), [(15, False), (1000, True)])
@@ -80,7 +91,7 @@ def test_arrays_are_compared_too(tmp_path, shape):
     for seed, top in enumerate((1, 255)):
         x = np.random.default_rng(seed).random((50, *shape)) * top
         np.savez(data["ab"[seed]], x=x, y=np.arange(50) % 2)
-    with pytest.raises(InputError, match=r"'(input|channel) 0' at 'b'"):
+    with pytest.raises(InputError, match=r"'(input|channel) 0' is unlike"):
         compare(data)
 
 
@@ -101,7 +112,7 @@ def test_grams_stop_the_run_before_training_and_the_converted_file_joins(lab, da
     write_patients(data["c"], 2, lambda kg: kg * 1000)
     server = lab.serve(sites_experiment())
     join_all(server, data)
-    with pytest.raises(InputError, match="'weight' at 'c'"):
+    with pytest.raises(InputError, match="'weight' is unlike"):
         server.finished()
     assert server.rounds_done() == 0
     write_patients(data["c"], 2)
@@ -115,7 +126,7 @@ def test_a_late_site_with_tonnes_is_turned_away(lab, data):
     server = lab.serve(sites_experiment({"rounds": 10**6, "sites": {"quorum": 2, "deadline": 1.0}}))
     join_all(server, data)
     eventually(server.rounds_done)
-    with pytest.raises(InputError, match=r"'weight' .* as large as at 'c'"):
+    with pytest.raises(InputError, match=r"'weight' .* as large as here"):
         server.worker(name="c", data=late).result()
 
 

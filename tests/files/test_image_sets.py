@@ -10,11 +10,11 @@ from PIL import Image
 
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
-from fedmix_common.data.agreement import agree
 from fedmix_common.data.files import read_labelled, read_unlabelled
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import load_experiment
 from support.own_files import advice, experiment, labels, read
+from support.statistics import summed_schema
 
 RAMP = np.arange(24, dtype=np.uint16).reshape(4, 6)
 
@@ -109,7 +109,7 @@ def test_sites_and_predictions_share_one_scale(tmp_path):
             tmp_path / name, *(f"{c}/{n}.png" for c in "ab" for n in range(10)), values=RAMP * step
         )
         sites[name] = Site(tmp_path / name, SitePolicy(), run)
-    schema = agree({name: site.describe() for name, site in sites.items()}, run)
+    schema = summed_schema(sites, run)
     for name, step in {"dim": 10, "bright": 20}.items():
         sites[name].prepare(schema)
         predicted = read_unlabelled(tmp_path / name / "a/0.png", run.data, schema)[1]
@@ -118,9 +118,9 @@ def test_sites_and_predictions_share_one_scale(tmp_path):
     save(tmp_path / "photos", *(f"{c}/{n}.png" for c in "ab" for n in range(10)))
     with pytest.raises(InputError, match=r"data\.bit_depth"):
         read_labelled(tmp_path / "photos", run, schema)
-    photos = Site(tmp_path / "photos", SitePolicy(), run).describe()
+    photos = Site(tmp_path / "photos", SitePolicy(), run)
     with pytest.raises(InputError, match=r"'photos' use far more"):
-        agree({"dim": sites["dim"].describe(), "photos": photos}, run)
+        summed_schema({"dim": sites["dim"], "photos": photos}, run)
 
 
 def test_a_bit_depth_puts_16_bit_images_on_the_scale_of_8_bit_ones(tmp_path):

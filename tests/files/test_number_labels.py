@@ -16,13 +16,12 @@ from fedmix.inspection import inspect_benchmark, inspect_site
 from fedmix_client.means.privacy import gaussian_sigma
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
-from fedmix_common.data.agreement import agree
 from fedmix_common.data.files import read_labelled, read_unlabelled
 from fedmix_common.data.files.raw_dataset import Request
 from fedmix_common.data.files.sources import read_dataset
-from fedmix_common.data.units import check_late_units, check_units
 from fedmix_common.errors import InputError, RefusedError
 from support.own_data import on_one_machine, prepared, sites_experiment, write_columns
+from support.statistics import summed_schema
 
 REGRESSION = {"data.task": "regression"}
 PRICE = {**REGRESSION, "data.label": "price"}
@@ -194,13 +193,13 @@ def test_sites_pool_the_labels_scale_and_notice_other_units(tmp_path):
         prepared(houses(tmp_path / f"{n}.csv", prices, AREAS + n), PRICE)
         for n, prices in enumerate([PRICES, PRICES + 200, PRICES * 100])
     )
-    schema = agree({"a": a.describe(), "b": b.describe()}, experiment)
+    schema = summed_schema({"a": a, "b": b}, experiment)
     both = np.concatenate([PRICES, PRICES + 200])
     assert schema.target == pytest.approx((both.mean(), both.std()), rel=0.08)
-    with pytest.raises(InputError, match="'price' at 'cents' is about"):
-        check_units({"a": a.describe(), "cents": cents.describe()}, experiment)
-    with pytest.raises(InputError, match="'price' at 'cents' is about"):
-        check_late_units("cents", cents.describe(), first, experiment)
+    with pytest.raises(InputError, match="'price' is unlike"):
+        summed_schema({"a": a, "cents": cents}, experiment)
+    with pytest.raises(InputError, match="'price' here is about"):
+        cents.compare_units(first)
 
 
 @pytest.mark.parametrize("grouping", ["random", "class"])

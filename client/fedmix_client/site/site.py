@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from fedmix_client.means.centres import Centres
@@ -16,6 +17,7 @@ from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release
 from fedmix_client.site.releases import Releases
 from fedmix_client.site.schema_check import check_fit
+from fedmix_client.site.statistics import answer, check_late_units
 from fedmix_client.site.terms import (
     Terms,
     check_hidden_means,
@@ -27,11 +29,13 @@ from fedmix_common.data.files.raw_dataset import Array, Request
 from fedmix_common.data.files.reading import with_reading_keys
 from fedmix_common.data.files.sources import read_dataset
 from fedmix_common.data.holdout import MAX_VALIDATION, apart_from
+from fedmix_common.data.moments import own_scales
 from fedmix_common.data.names import absent, listed
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
+from fedmix_common.data.statistics_request import StatisticsRequest
 from fedmix_common.data.windows import WINDOW
-from fedmix_common.errors import InputError
+from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment import Experiment
 from fedmix_common.masking.addend import Addend
 from fedmix_common.tasks import task_of
@@ -78,10 +82,31 @@ class Site:
         return self._releases.entry.terms
 
     def describe(self) -> SiteDescription:
+        """Only its `public` part is sent as it is."""
         return self._releases.entry.description
 
     def marks(self, salt: str) -> pb.Marks:
         return self._releases.marks(salt)
+
+    def statistics(self, request: str) -> Addend:
+        """What the site adds to a sum of statistics. With none, it is no member."""
+        try:
+            asked = StatisticsRequest.model_validate_json(request)
+        except ValidationError:
+            raise RefusedError("The coordinator's request for statistics is malformed.") from None
+        site, releases = self.describe(), self._releases
+        check_fit(site, asked.layout, self._experiment.data)
+        arrays = answer(asked, site, self._experiment, releases.random)
+        return Addend(
+            {name: torch.from_numpy(array).long() for name, array in arrays.items()},
+            site.records if any(own_scales(site, asked.layout)) else 0,
+            lambda members: releases.check_members("statistics", [m.identity for m in members]),
+            lambda members: releases.note_members("statistics", [m.identity for m in members]),
+        )
+
+    def compare_units(self, schema: DataSchema) -> None:
+        check_fit(self.describe(), schema, self._experiment.data)
+        check_late_units(self.describe(), schema, self._experiment)
 
     def prepare(self, schema: DataSchema) -> None:
         check_fit(self.describe(), schema, self._experiment.data)

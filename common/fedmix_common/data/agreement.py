@@ -6,19 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations
 
-from fedmix_common.data.description import (
-    MAX_INPUT_VALUES,
-    ColumnDescription,
-    Scale,
-    SiteDescription,
-)
+import numpy as np
+
+from fedmix_common.data.description import MAX_INPUT_VALUES, ColumnDescription, SiteDescription
+from fedmix_common.data.moments import as_sums, from_sums, own_scales
 from fedmix_common.data.names import absent, by_key, distinct, equal_numbers, key_of, listed, tidy
-from fedmix_common.data.quantiles import (
-    MAX_INPUTS,
-    fits_model_to_data,
-    normal_bins,
-    pooled_quantiles,
-)
+from fedmix_common.data.quantiles import fits_model_to_data
+from fedmix_common.data.scaling import own_histograms, scaled
 from fedmix_common.data.schema import (
     PIXEL_BOUNDS,
     UNNAMED_INPUTS,
@@ -30,23 +24,29 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.data import MAX_CLASSES, Data
 
-__all__ = ["SiteDescription", "agree"]
+__all__ = ["SiteDescription", "agree", "agree_on_layout"]
 
 _Sites = Mapping[str, SiteDescription]
-_CLIP = 20.0  # standard deviations; a mistyped 9999 must not make training diverge
-_OTHER_DEPTH = 3  # a ratio of spreads; 14 bits in a 16-bit file make it 4
 
 
 def agree(descriptions: _Sites, experiment: Experiment) -> DataSchema:
+    """For descriptions that are at hand, figures and all. A sites run adds those under masks."""
+    layout, rng = agree_on_layout(descriptions, experiment), np.random.default_rng(0)
+    sites = [site for _, site in sorted(descriptions.items())]
+    totals = from_sums(np.sum([as_sums(s.records, own_scales(s, layout)) for s in sites], 0))
+    histograms = [own_histograms(site, layout, experiment, totals, rng) for site in sites]
+    return scaled(layout, experiment, totals, np.sum(histograms, 0))
+
+
+def agree_on_layout(descriptions: _Sites, experiment: Experiment) -> DataSchema:
+    """A schema that does not scale anything yet."""
     sites = dict(sorted(descriptions.items()))
-    schema = _layout_and_scales(sites, experiment)
-    if not fits_model_to_data(experiment):
-        return schema
+    layout = _layout(sites, experiment)
     records = sum(site.records for site in sites.values())
-    return schema.model_copy(update={"records": records, "quantiles": _quantiles(sites, schema)})
+    return layout.model_copy(update={"records": records} if fits_model_to_data(experiment) else {})
 
 
-def _layout_and_scales(sites: _Sites, experiment: Experiment) -> DataSchema:
+def _layout(sites: _Sites, experiment: Experiment) -> DataSchema:
     data = experiment.data
     if not sites:
         raise InputError("No site has described its data.")
@@ -55,35 +55,26 @@ def _layout_and_scales(sites: _Sites, experiment: Experiment) -> DataSchema:
     first = next(iter(sites.values()))
     if others := [name for name, site in sites.items() if site.task != data.task]:
         raise InputError(f"The run is {data.task}, but {listed(others)} described another task.")
-    target = _target(sites, data) if data.task == "regression" else None
+    target = (0.0, 1.0) if data.task == "regression" else None
     classes = () if target else _classes(sites, data)
     if first.kind == "text":
         return DataSchema(kind="text", input_shape=first.shape, classes=classes)
 
     bounds = input_bounds(first, data)
-    columns, scales = _columns(sites, data)
+    columns = _columns(sites, data)
     shape = (sum(column.width for column in columns),) if columns else _shape(sites, data)
     if not 0 < math.prod(shape) <= MAX_INPUT_VALUES:
         raise InputError(f"An input has {math.prod(shape)} values; use 1 to {MAX_INPUT_VALUES}.")
-    if not columns:
-        # A grey site's single channel counts for each channel of a colour run.
-        scaled = [site for site in sites.values() if site.scales]
-        scales = [
-            _pooled(((site.records, site.scales[axis % site.shape[0]]) for site in scaled), bounds)
-            for axis in range(shape[0] if scaled else 1)
-        ]
-    is_tamed = experiment.is_sites_run and len(shape) == 1 and set(scales) != {(0.0, 1.0)}
     return DataSchema(
         kind=first.kind,
         input_shape=shape,
         classes=classes,
-        mean=tuple(mean for mean, _ in scales),
-        std=tuple(std for _, std in scales),
+        mean=(0.0,),
+        std=(1.0,),
         bounds=bounds,
         columns=columns,
         label=first.label,
-        clip=_CLIP if is_tamed else None,
-        deep=_is_deep(sites),
+        deep=any(site.deep for site in sites.values()),
         target=target,
         target_bounds=label_bounds(first, data),
     )
@@ -112,18 +103,6 @@ def label_bounds(site: SiteDescription, data: Data) -> tuple[float, float] | Non
     """Only by name: one pair for all numbers was chosen for the inputs, and would cut the label."""
     is_named = site.task == "regression" and isinstance(data.bounds, dict)
     return declared_bounds(data, site.label or UNNAMED_LABEL) if is_named else None
-
-
-def _target(sites: _Sites, data: Data) -> Scale:
-    first = next(iter(sites.values()))
-    known = [(site.records, site.target) for site in sites.values() if site.target]
-    bounds = label_bounds(first, data)
-    if not known and not bounds:
-        raise InputError(
-            "No site has enough records to tell the label's scale. Give the [LOWEST, HIGHEST] of "
-            f"{first.label or UNNAMED_LABEL!r} in data.bounds."
-        )
-    return _pooled(known, bounds)
 
 
 def _same(sites: _Sites, conflict: str, view: Callable[[SiteDescription], str]) -> None:
@@ -174,35 +153,13 @@ def _shape(sites: _Sites, data: Data) -> tuple[int, ...]:
     return max(channels), data.image_size or height, data.image_size or width
 
 
-def _is_deep(sites: _Sites) -> bool:
-    """Dim 16-bit images are scaled by their statistics, which must then suit every site."""
-    deep = {name: site for name, site in sites.items() if site.deep}
-    if not deep:
-        return False
-    spreads = [site.scales[0][1] for site in deep.values() if site.scales]
-    if not spreads:
-        cause = "no statistics say by how much"
-    elif others := [
-        name
-        for name, site in sites.items()
-        if site.scales and site.scales[0][1] > _OTHER_DEPTH * max(spreads)
-    ]:
-        cause = f"those at {listed(others)} use far more"
-    else:
-        return True
-    raise InputError(
-        f"The 16-bit images at {listed(deep)} use only part of their range, and {cause}. "
-        "Say how many bits they use, such as with --set data.bit_depth=12."
-    )
-
-
-def _columns(sites: _Sites, data: Data) -> tuple[tuple[Column, ...], list[Scale]]:
+def _columns(sites: _Sites, data: Data) -> tuple[Column, ...]:
     found: dict[str, dict[str, ColumnDescription]] = defaultdict(dict)
     for name, site in sites.items():
         for column in site.columns:
             found[key_of(column.name)][name] = column
     ignored = {key_of(name) for name in data.ignore or ()}
-    columns, scales = [], []
+    columns = []
     for key in (key for key in found if key not in ignored):
         parts = found[key]
         name = max(part.name for part in parts.values())
@@ -214,9 +171,7 @@ def _columns(sites: _Sites, data: Data) -> tuple[tuple[Column, ...], list[Scale]
         categories = _categories(name, parts, data)
         bounds = declared_bounds(data, name) if categories is None else None
         columns.append(Column(name=name, categories=categories, bounds=bounds))
-        known = [(sites[site].records, part.scale) for site, part in parts.items() if part.scale]
-        scales += [_pooled(known, bounds)] if categories is None else [(0.0, 1.0)] * len(categories)
-    return tuple(columns), scales
+    return tuple(columns)
 
 
 def _categories(
@@ -251,41 +206,3 @@ def _united(what: str, lists: Iterable[Sequence[str]], data: Data) -> tuple[str,
             "--set data.spellings=same, or different."
         )
     return names
-
-
-def _quantiles(sites: _Sites, schema: DataSchema) -> tuple[tuple[float, ...], ...]:
-    numeric = set(schema.numeric_inputs)
-    if not 0 < len(numeric) <= MAX_INPUTS:
-        return ()
-    inputs = range(schema.input_shape[0])
-    keys = [key_of(name) for name, _ in schema.features] or [*map(str, inputs)]
-    told = [(site.records, _bins(site)) for site in sites.values()]
-    return tuple(
-        pooled_quantiles((records, bins.get(key, ())) for records, bins in told)
-        if index in numeric
-        else ()
-        for index, key in enumerate(keys)
-    )
-
-
-def _bins(site: SiteDescription) -> dict[str, Sequence[float]]:
-    """By a column's key or an input's number. A site without bins counts as normal."""
-    scales = {key_of(column.name): column.scale for column in site.columns} or {
-        str(index): scale for index, scale in enumerate(site.scales)
-    }
-    if site.bins:
-        return dict(zip(scales, site.bins, strict=False))
-    return {key: normal_bins(*scale) for key, scale in scales.items() if scale}
-
-
-def _pooled(parts: Iterable[tuple[int, Scale]], bounds: tuple[float, float] | None) -> Scale:
-    """The mean and standard deviation of all sites' records together."""
-    weighted = list(parts)
-    if not weighted:
-        return ((bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 4) if bounds else (0.0, 1.0)
-    total = sum(count for count, _ in weighted)
-    mean = math.fsum(count * scale[0] for count, scale in weighted) / total
-    spread = math.fsum(count * (std**2 + (own - mean) ** 2) for count, (own, std) in weighted)
-    std = math.sqrt(spread / total)
-    # A constant has no spread but rounding error, which must not be magnified.
-    return mean, std if std > max(1e-7 * abs(mean), 1e-30) else 1.0

@@ -1,4 +1,4 @@
-"""What a site tells the coordinator about its data. The coordinator does not trust it."""
+"""What a site knows of its data. It tells the `public` part, which the coordinator distrusts."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -56,6 +56,13 @@ class SiteDescription(_Message):
         if self.pixels:
             return "images"
         return f"{'text' if self.kind == 'text' else 'arrays'} of shape {self.shape}"
+
+    def public(self) -> Self:
+        """Without the figures, which leave only under masks."""
+        columns = tuple(column.model_copy(update={"scale": None}) for column in self.columns)
+        return self.model_copy(
+            update={"scales": (), "columns": columns, "target": None, "bins": ()}
+        )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -1,85 +1,73 @@
-"""Notices sites whose numbers look as if they were in other units."""
+"""Notices that a site's numbers look as if they were in other units than the other sites'."""
 
 import json
-import logging
 import shlex
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 
-from fedmix_common.data.description import Scale, SiteDescription
-from fedmix_common.data.names import key_of, listed
-from fedmix_common.data.schema import UNNAMED_LABEL, DataSchema
-from fedmix_common.errors import InputError
+from fedmix_common.data.description import Scale
+from fedmix_common.data.names import key_of
 from fedmix_common.experiment import Experiment
 
-log = logging.getLogger("fedmix")
 _STOP, _WARN = 10.0, 2.0  # factors
 _SLACK = 0.8  # a sample's figures may fall this far short of the true factor
 _FAR_APART = 100  # standard deviations between means, as of Celsius and Kelvin
-_THE_RUN = "the run's other sites"
 
 
 @dataclass(frozen=True)
-class _Gap:
-    """Some sites' values are all `factor` times as large as all the others'."""
+class Gap:
+    """Between a site and the others. It tells of the site's figures, so it is for the owner."""
 
+    place: int
     column: str
-    larger: list[str]
-    smaller: list[str]
-    factor: float | None  # None if they are shifted, and not scaled
+    factor: float | None  # None if the values are shifted, and not scaled
+    is_larger: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        return not self.factor or self.factor >= _SLACK * _STOP
 
     def __str__(self) -> str:
-        size = f"about {float(f'{self.factor:.1g}'):,.0f} times as large" if self.factor else "far"
-        than = "as at" if self.factor else "from its values at"
-        return f"{self.column!r} at {listed(self.larger)} is {size} {than} {listed(self.smaller)}"
+        if not self.factor:
+            return f"{self.column!r} here is far from its values at the other sites"
+        times = f"about {float(f'{self.factor:.1g}'):,.0f} times as large"
+        if self.is_larger:
+            return f"{self.column!r} here is {times} as at the other sites"
+        return f"{self.column!r} at the other sites is {times} as here"
 
 
-def check_units(sites: Mapping[str, SiteDescription], experiment: Experiment) -> None:
-    _check({name: _described_scales(site) for name, site in sites.items()}, experiment)
-
-
-def check_late_units(
-    name: str, site: SiteDescription, schema: DataSchema, experiment: Experiment
-) -> None:
-    """A site that joins late had no part in the run's scaling."""
-    _check({name: _described_scales(site), _THE_RUN: _agreed_scales(schema)}, experiment)
-
-
-def _check(sites: Mapping[str, Mapping[str, Scale]], experiment: Experiment) -> None:
-    accepted = experiment.sites.same_units or []
-    if accepted is True:
+def gaps_between(
+    names: Sequence[str],
+    own: Sequence[Scale | None],
+    others: Sequence[Scale | None],
+    experiment: Experiment,
+) -> Iterator[Gap]:
+    if (accepted := experiment.sites.same_units or []) is True:
         return
-    names, columns = {}, defaultdict[str, dict[str, Scale]](dict)
-    for site, scales in sorted(sites.items()):
-        for name, scale in scales.items():
-            if scale[1] and key_of(name) not in map(key_of, accepted):
-                names[key_of(name)], columns[key_of(name)][site] = name, scale
-    gaps = [gap for key, scales in columns.items() for gap in _gaps(names[key], scales)]
-    if wide := [gap for gap in gaps if not gap.factor or gap.factor >= _SLACK * _STOP]:
-        settled = sorted({*accepted, *(gap.column for gap in wide)})
-        value = shlex.quote(f"sites.same_units={json.dumps(settled, ensure_ascii=False)}")
-        raise InputError(
-            f"The sites seem to use different units: {_first(wide)}. Convert the files. If the "
-            f"units are the same, run the coordinator with --set {value}"
-        )
-    if gaps:
-        log.warning("Check that the sites use the same units: %s.", _first(gaps))
+    keys = set(map(key_of, accepted))
+    for place, (name, ours, theirs) in enumerate(zip(names, own, others, strict=True)):
+        if not (ours and ours[1] and theirs and theirs[1]) or key_of(name) in keys:
+            continue
+        small, large = sorted((ours, theirs), key=lambda scale: scale[1])
+        factor = _factor(small, large)
+        # Where the others are in two units, their spread is about as large as the shift.
+        spread = small[1] if large[1] > _FAR_APART * small[1] else large[1]
+        if factor < _SLACK * _STOP and abs(ours[0] - theirs[0]) > _FAR_APART * spread:
+            yield Gap(place, name, None)
+        elif factor >= _SLACK * _WARN:
+            yield Gap(place, name, factor, is_larger=large is ours)
 
 
-def _gaps(column: str, scales: Mapping[str, Scale]) -> Iterator[_Gap]:
-    """Sites that truly differ tend to leave no gap: others lie between them."""
-    by_spread = sorted(scales, key=lambda site: scales[site][1])
-    by_mean = sorted(scales, key=lambda site: scales[site][0])
-    for cut in range(1, len(scales)):
-        smaller, larger = by_spread[:cut], by_spread[cut:]
-        factor = min(_factor(scales[low], scales[high]) for low, high in product(smaller, larger))
-        distance = scales[by_mean[cut]][0] - scales[by_mean[cut - 1]][0]
-        if factor >= _SLACK * _WARN:
-            yield _Gap(column, larger, smaller, factor)
-        elif distance > _FAR_APART * scales[by_spread[-1]][1]:
-            yield _Gap(column, by_mean[cut:], by_mean[:cut], None)
+def way_to_accept(columns: Collection[str], experiment: Experiment) -> str:
+    accepted = experiment.sites.same_units
+    settled = sorted({*(accepted if isinstance(accepted, list) else ()), *columns})
+    value = shlex.quote(f"sites.same_units={json.dumps(settled, ensure_ascii=False)}")
+    return f"Convert the files. If the units are the same, run the coordinator with --set {value}"
+
+
+def first_few(findings: Sequence[object], most: int = 4) -> str:
+    rest = f"; and {len(findings) - most} more" if len(findings) > most else ""
+    return "; ".join(map(str, findings[:most])) + rest
 
 
 def _factor(small: Scale, large: Scale) -> float:
@@ -101,31 +89,3 @@ def _is_rare_amount(scale: Scale) -> bool:
     """Such as a debt that few have. Its scale rests on a handful of records."""
     mean, std = scale
     return std / 20 < mean < std / 2
-
-
-def _described_scales(site: SiteDescription) -> dict[str, Scale]:
-    columns = {column.name: column.scale for column in site.columns if column.scale}
-    label = {site.label or UNNAMED_LABEL: site.target} if site.target else {}
-    return (columns or _numbered(site.scales, site.kind)) | label
-
-
-def _agreed_scales(schema: DataSchema) -> dict[str, Scale]:
-    scales = list(zip(schema.mean, schema.std, strict=True))
-    named = _numbered(scales, schema.kind)
-    if schema.columns:
-        pairs = zip(schema.features, scales, strict=True)
-        named = {name: scale for (name, category), scale in pairs if category is None}
-    if schema.target:
-        named[schema.label or UNNAMED_LABEL] = schema.target
-    # A constant is given a spread of 1, and an unmeasured input a mean of 0 as well.
-    return {name: scale for name, scale in named.items() if scale[1] != 1}
-
-
-def _numbered(scales: Sequence[Scale], kind: str) -> dict[str, Scale]:
-    noun = "channel" if kind == "image" else "input"
-    return {f"{noun} {index}": scale for index, scale in enumerate(scales)}
-
-
-def _first(gaps: list[_Gap], most: int = 4) -> str:
-    rest = f"; and {len(gaps) - most} more" if len(gaps) > most else ""
-    return "; ".join(map(str, gaps[:most])) + rest

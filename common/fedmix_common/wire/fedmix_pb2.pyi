@@ -36,7 +36,7 @@ class Marks(_message.Message):
     def __init__(self, records: _Optional[_Iterable[str]] = ..., holdout: _Optional[str] = ..., is_first_run: bool = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("welcome", "schema", "payload", "task", "cancel", "finish", "chunk")
+    __slots__ = ("welcome", "schema", "payload", "task", "cancel", "finish", "chunk", "is_late")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class CoordinatorMessage(_message.Message):
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    IS_LATE_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     schema: str
     payload: Payload
@@ -51,7 +52,8 @@ class CoordinatorMessage(_message.Message):
     cancel: TaskId
     finish: Finish
     chunk: bytes
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., schema: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., cancel: _Optional[_Union[TaskId, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    is_late: bool
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., schema: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., cancel: _Optional[_Union[TaskId, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., chunk: _Optional[bytes] = ..., is_late: bool = ...) -> None: ...
 
 class Payload(_message.Message):
     __slots__ = ("name", "tensors")

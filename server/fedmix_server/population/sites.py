@@ -5,21 +5,24 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from pydantic import ValidationError
 
 from fedmix_common import limits
-from fedmix_common.data.agreement import SiteDescription, agree
+from fedmix_common.data.agreement import SiteDescription, agree_on_layout
 from fedmix_common.data.files import read_labelled
 from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
-from fedmix_common.data.units import check_late_units, check_units
+from fedmix_common.data.statistics_request import StatisticsRequest
 from fedmix_common.errors import FedmixError, InputError, StorageError
 from fedmix_common.experiment import Experiment
-from fedmix_common.tensors.flat import MalformedError
+from fedmix_common.tensors.flat import MalformedError, Spec, arrange
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.population.base import Population
 from fedmix_server.population.roster import Roster
-from fedmix_server.rounds.phase import Phase
+from fedmix_server.population.statistics import Summed, pooled_schema
+from fedmix_server.rounds.fixed_phase import FixedPhase, MemberLost
+from fedmix_server.rounds.phase import Phase, listed
 from fedmix_server.rounds.sites_phase import SitesPhase
 from fedmix_server.rounds.start import EnoughSites
 from fedmix_server.storage.metrics import RoundMetrics
@@ -37,23 +40,21 @@ class SitesPopulation(Population):
     ) -> None:
         """Rounds begin when `expected` sites are there, or a quorum has waited long enough."""
         super().__init__(experiment, dispatcher)
-        self._schema = folder.info().data_schema
+        self._folder, self._schema = folder, folder.info().data_schema
         self._roster = Roster(folder, experiment.partition.clients)
         self._expected = expected
         self._descriptions: dict[Worker, SiteDescription] = {}  # until there is a schema
         self._marks: dict[Worker, pb.Marks] = {}
-        self._compared: dict[str, SiteDescription] = {}  # whose units were found to fit
+        self._agreed: set[str] = set()  # the sites that the schema was made for
+        self._compared: dict[str, str] = {}  # by name, the holdout of those whose units fit
         self._sent_means: dict[str, Worker | None] = {}  # by name, the connection that did
 
     async def agree(self) -> tuple[DataSchema, Subset | None]:
         experiment, dispatcher = self.experiment, self.dispatcher
         if self._schema is None:
             self._schema = await self._first_agreement()
-            for worker, description in self._descriptions.items():
-                try:
-                    self._offer_schema(worker, description)
-                except InputError as error:  # it came while the others were being compared
-                    dispatcher.dismiss(worker, error)
+            for worker in self._descriptions:
+                self._offer_schema(worker)
             self._descriptions.clear()
         if experiment.data.path is None:
             return self._schema, None
@@ -123,7 +124,7 @@ class SitesPopulation(Population):
         self._roster.check(worker.name, marks, {w.name: each for w, each in self._marks.items()})
         self._marks[worker] = marks
         if self._schema:
-            self._offer_schema(worker, described)
+            self._offer_schema(worker)
         else:
             self._descriptions[worker] = described
             self.dispatcher.notify()
@@ -142,28 +143,77 @@ class SitesPopulation(Population):
             self.dispatcher.abort(error)
 
     def on_setup_failure(self, worker: Worker, error: FedmixError) -> None:
-        if self._descriptions.pop(worker, None) is None and worker.name in self._compared:
+        if self._descriptions.pop(worker, None) is None and worker.name in self._agreed:
             self._expected -= 1  # it is not coming soon, so a quorum need not wait
 
     async def _first_agreement(self) -> DataSchema:
+        dispatcher = self.dispatcher
+        while True:
+            layout, described = await self._first_layout()
+            try:
+                schema = await self._with_statistics(layout, described)
+            except MemberLost as lost:
+                if lost.error and (worker := dispatcher.registry.present.get(lost.site)):
+                    dispatcher.dismiss(worker, lost.error)
+            except InputError:
+                self._folder.update(statistics_of=[])  # the owners may go on without a site
+                raise
+            else:
+                self._agreed = {worker.name for worker in described}
+                self._expected = len(described)  # the rest have had their time
+                return schema
+
+    async def _first_layout(self) -> tuple[DataSchema, dict[Worker, SiteDescription]]:
         """One site that differs from all others is sent away to mend its files, and awaited."""
         experiment, dispatcher = self.experiment, self.dispatcher
         while True:
             await self._wait_for_sites(self._described)
-            described = self._described()
+            await dispatcher.wait_for(self._absent_members)
+            described, by_worker = self._described(), dict(self._descriptions)
+            if len(described) < experiment.sites.quorum:
+                continue
             try:
-                schema = await dispatcher.compute(agree, described, experiment)
+                return await dispatcher.compute(agree_on_layout, described, experiment), by_worker
             except InputError as conflict:
                 if not (odd := await dispatcher.compute(_odd_one_out, described, experiment)):
                     raise
                 log.warning("%s is turned away: %s", odd, conflict)
                 if worker := dispatcher.registry.present.get(odd):
                     dispatcher.dismiss(worker, conflict)
-            else:
-                check_units(described, experiment)
-                self._compared = described
-                self._expected = len(described)  # the rest have had their time
-                return schema
+
+    def _absent_members(self) -> str | None:
+        """Once a sum of statistics may have been opened, its sites will join no other."""
+        if absent := set(self._folder.info().statistics_of).difference(self._described()):
+            return (
+                f"{listed(absent)} to return, since the sites' statistics were summed together. "
+                "To go on with other sites, start a new run with another --out"
+            )
+        return None
+
+    async def _with_statistics(
+        self, layout: DataSchema, described: dict[Worker, SiteDescription]
+    ) -> DataSchema:
+        experiment, registry = self.experiment, self.dispatcher.registry
+        earlier = self._folder.info().statistics_of
+        workers = [worker for worker in described if worker.name in earlier or not earlier]
+        holdouts = {w.name: self._marks[w].holdout for w in workers if w in self._marks}
+        patience = None if experiment.needs_every_site else experiment.sites.deadline
+
+        async def add_up(request: StatisticsRequest) -> Summed:
+            shapes = request.shapes(experiment)
+            total = await self.sums.add_up(
+                FixedPhase(registry, "statistics", 0, workers, patience),
+                arrange(Spec(name, "int64", shape) for name, shape in shapes.items()),
+                request.model_dump_json(),
+                on_opening=lambda members: self._folder.update(statistics_of=sorted(members)),
+            )
+            self._compared = {name: holdouts[name] for name in total.records}
+            zeros = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}
+            arrays = zeros | {name: tensor.numpy() for name, tensor in total.tensors.items()}
+            return Summed(arrays, total.records, total.left_out)
+
+        sites = {worker.name: description for worker, description in described.items()}
+        return await pooled_schema(layout, sites, experiment, add_up)
 
     def _described(self) -> dict[str, SiteDescription]:
         registry = self.dispatcher.registry
@@ -182,13 +232,14 @@ class SitesPopulation(Population):
         )
         await self.dispatcher.wait_for(lambda: start.obstacle(self._expected))
 
-    def _offer_schema(self, worker: Worker, description: SiteDescription) -> None:
+    def _offer_schema(self, worker: Worker) -> None:
         assert self._schema
-        entry = self._roster.sites.get(worker.name)
-        is_unchanged = entry and entry.holdout in (None, self._marks[worker].holdout)
-        if not is_unchanged and self._compared.get(worker.name) != description:
-            check_late_units(worker.name, description, self._schema, self.experiment)
-        worker.send(pb.CoordinatorMessage(schema=self._schema.model_dump_json()))
+        if worker not in self.dispatcher.registry:
+            return
+        entry, holdout = self._roster.sites.get(worker.name), self._marks[worker].holdout
+        is_unchanged = entry and entry.holdout in (None, holdout)
+        is_late = not is_unchanged and self._compared.get(worker.name) != holdout
+        worker.send(pb.CoordinatorMessage(schema=self._schema.model_dump_json(), is_late=is_late))
 
 
 def _odd_one_out(described: dict[str, SiteDescription], experiment: Experiment) -> str | None:
@@ -196,6 +247,8 @@ def _odd_one_out(described: dict[str, SiteDescription], experiment: Experiment) 
     suspects = []
     for site in described if len(described) > 2 else ():
         with suppress(InputError):
-            agree({name: each for name, each in described.items() if name != site}, experiment)
+            agree_on_layout(
+                {name: each for name, each in described.items() if name != site}, experiment
+            )
             suspects.append(site)
     return suspects[0] if len(suspects) == 1 else None

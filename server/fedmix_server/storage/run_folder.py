@@ -70,6 +70,7 @@ class RunInfo(RunHeader):
     local: list[str] = Field([])  # those of them that each client has its own values of
     delivered_round: int | None = None  # whose model is in model.safetensors
     sites: dict[str, SiteEntry] = Field({})
+    statistics_of: list[str] = Field([])  # the sites whose statistics have been summed
 
 
 class RunFolder:

@@ -6,7 +6,7 @@ that is lost during it costs everyone's values, since none is ever masked again 
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -31,6 +31,7 @@ from fedmix_server.workers.payloads import Payload
 from fedmix_server.workers.registry import KINDS, Kind
 
 log = logging.getLogger("fedmix")
+OnOpening = Callable[[Collection[str]], None]
 
 _MOST_SPOILT = 3  # attempts at one sum
 _TIMED_AS = {"validate": "evaluate", "mean sums": "means"}
@@ -57,10 +58,16 @@ class MaskedSums:
         payloads: Sequence[Payload] = (),
         *,
         same_members: bool = False,
+        on_opening: OnOpening = lambda members: None,
     ) -> Total:
-        """Values that do not change need the `same_members` once their opening has begun."""
+        """Values that do not change need the `same_members` once their opening has begun.
+
+        `on_opening` is called before it does, so that they can be stored.
+        """
         words = Words.for_addends(layout, self._experiment.partition.clients)
-        return await self._sum(phase, words, request, payloads, lambda clients: [], same_members)
+        return await self._sum(
+            phase, words, request, payloads, lambda clients: [], same_members, on_opening
+        )
 
     async def average(
         self, phase: Phase, words: Words, payloads: Sequence[Payload], own: OwnPayloads
@@ -75,6 +82,7 @@ class MaskedSums:
         payloads: Sequence[Payload],
         own: OwnPayloads,
         same_members: bool,
+        on_opening: OnOpening = lambda members: None,
     ) -> Total:
         dispatcher, code, spoilt = self._dispatcher, KINDS[phase.kind].code, 0
         needed, timed_as = self._experiment.updates_needed, _TIMED_AS.get(phase.kind, phase.kind)
@@ -99,6 +107,7 @@ class MaskedSums:
             seeds, opening = SeedCollector(), None
             try:
                 await run(step("upload"), uploads, roster)
+                on_opening(members)
                 await run(opening := step("open"), seeds, pb.Roster(attempt=roster.attempt))
             except MemberLost as lost:
                 phase.withdraw(lost.site, lost.error)
