@@ -10,6 +10,7 @@ from typing import TypeVarTuple
 
 import grpc
 
+from fedmix_client.audit_trail import AuditTrail
 from fedmix_client.compute_thread import ComputeThread
 from fedmix_common.errors import (
     DivergedError,
@@ -43,14 +44,16 @@ class StreamEnded(Exception):
 
 
 class Session:
-    def __init__(self, call: Call, hello: pb.Hello, thread: ComputeThread) -> None:
+    def __init__(
+        self, call: Call, hello: pb.Hello, thread: ComputeThread, trail: AuditTrail
+    ) -> None:
         self.was_welcomed = False
         self.last_task: tuple[int, int] | None = None  # its round and kind
         self.seconds_at_rest = 0.0  # idle or computing, with the coordinator alive
         self._call = call
         self._writing = asyncio.Lock()
         self._hello = hello
-        self._thread = thread
+        self._thread, self._trail = thread, trail
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
         self._payloads: dict[str, FlatTensors] = {}
         self._withdrawn: dict[int, threading.Event] = {}  # by attempt
@@ -80,6 +83,7 @@ class Session:
                     self.was_welcomed = True
                     self._hello.slot = message.welcome.slot
                     log.info("Joined as %s.", printable(message.welcome.name, 80))
+                    self._trail.joined(printable(message.welcome.name, 80))
                     self._queue(self._set_up, partial(self._thread.greet, message.welcome))
                 case "schema" if self.was_welcomed and self._hello.site_key:
                     prepare = partial(self._thread.prepare, message.schema, message.is_late)
@@ -125,9 +129,9 @@ class Session:
 
     async def _set_up(self, step: Callable[[], Awaitable[pb.WorkerMessage]]) -> None:
         try:
-            await self._write(await step())
+            await self._send(await step())
         except Exception as error:
-            await self._write(pb.WorkerMessage(failure=self._failure(error, about_data=True)))
+            await self._send(pb.WorkerMessage(failure=self._failure(error, about_data=True)))
             raise
 
     async def _do(
@@ -138,7 +142,7 @@ class Session:
         except Exception as error:
             failure = self._failure(error, about_data=task.kind in _ABOUT_DATA)
             failure.id.CopyFrom(task.id)
-            await self._write(pb.WorkerMessage(failure=failure))
+            await self._send(pb.WorkerMessage(failure=failure), task)
             if isinstance(error, RefusedError):  # only the site's owner can settle it
                 raise
             if not withdrawn.is_set():
@@ -148,7 +152,7 @@ class Session:
             result.id.CopyFrom(task.id)
             filled = {name: flat for name, flat in payloads.items() if len(flat.buffer)}
             result.payloads.extend(header_of(name, flat.layout) for name, flat in filled.items())
-            await self._write_all(messages_of(pb.WorkerMessage(result=result), *filled.values()))
+            await self._send(pb.WorkerMessage(result=result), task, filled)
         finally:
             withdrawn.set()
             self._withdrawn.pop(task.id.attempt, None)
@@ -168,6 +172,20 @@ class Session:
         if not isinstance(message, pb.CoordinatorMessage):
             raise StreamEnded
         return message
+
+    async def _send(
+        self,
+        message: pb.WorkerMessage,
+        task: pb.Task | None = None,
+        payloads: dict[str, FlatTensors] | None = None,
+    ) -> None:
+        """All but the greeting and pulses goes this way, so nothing leaves a site unrecorded."""
+        payloads = payloads or {}
+        if self._trail.is_kept and payloads:  # whose hash takes a while
+            await asyncio.to_thread(self._trail.sending, message, task, payloads)
+        elif self._trail.is_kept:
+            self._trail.sending(message, task, payloads)
+        await self._write_all(messages_of(message, *payloads.values()))
 
     async def _write(self, message: pb.WorkerMessage) -> None:
         await self._write_all([message])

@@ -9,12 +9,14 @@ from typing import Any
 
 import grpc
 
+from fedmix_client.audit_trail import AuditTrail
 from fedmix_client.compute_thread import ComputeThread
 from fedmix_client.identity import make_hello
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.session import Session, StreamEnded
 from fedmix_client.site.peers import read_peers
-from fedmix_common.errors import InputError, UnreachableError
+from fedmix_common.audit import AuditLog, site_audit
+from fedmix_common.errors import InputError, StorageError, UnreachableError
 from fedmix_common.wire import fedmix_pb2_grpc
 from fedmix_common.wire.address import Address
 from fedmix_common.wire.channel import open_channel, reason_to_retry
@@ -52,13 +54,21 @@ async def work(plan: WorkerPlan) -> None:
         read_peers(Path(plan.policy.peers))
     hello = make_hello(plan, invite)
     started, standstill, has_complained = time.time(), _Standstill(), False
+    audit = AuditLog(None) if plan.data is None else site_audit()
     with closing(ComputeThread(plan, salt=invite.ca)) as thread:
         while True:
             address = Address.parse(plan.server or invite.address)
             async with open_channel(invite, address) as channel:
                 stub: Any = fedmix_pb2_grpc.CoordinatorStub(channel)
-                session = Session(stub.Work(metadata=invite.metadata), hello, thread)
-                reason = await _why_lost(session, address)
+                trail = AuditTrail(audit.about(coordinator=str(address)), plan.policy)
+                session = Session(stub.Work(metadata=invite.metadata), hello, thread, trail)
+                try:
+                    reason = await _why_lost(session, address)
+                except BaseException as error:
+                    with suppress(StorageError):  # or it would hide the error
+                        trail.ended(error)
+                    raise
+                trail.ended(reason or "the run has finished")
             waited = standstill.after(session)
             if reason is None or (
                 waited > _MARK_GRACE_SECONDS and _is_marked_finished(plan, started)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedmix_common.audit import AuditLog
 from fedmix_common.data.records import Benchmark
 from fedmix_common.devices import open_device, use_threads
 from fedmix_common.errors import DivergedError, FedmixError, StorageError
@@ -71,7 +72,8 @@ async def serve(plan: ServerPlan) -> None:
         computing = stack.enter_context(_thread(1))  # the initial weights can depend on the count
         recording = stack.enter_context(_thread(plan.threads))
         info = folder.info()
-        dispatcher = Dispatcher(info.id, secrets, computing)
+        audit = secrets.audit if experiment.is_sites_run else AuditLog(None)
+        dispatcher = Dispatcher(info.id, secrets, computing, audit.about(run=info.id))
         population: Population = (
             BenchmarkPopulation(experiment, dispatcher, plan.benchmark, plan.settle)
             if plan.benchmark

@@ -7,11 +7,15 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from fedmix_common.audit import AuditLog
-from fedmix_common.errors import RefusedError, StorageError
+from fedmix_client.site.policy import SitePolicy
+from fedmix_common.audit import AuditLog, site_audit
+from fedmix_common.errors import InputError, RefusedError, StorageError
+from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.invite import Invite
 from fedmix_server.trust.secrets import Secrets
-from support.sites import sites_experiment, write_site
+from support.federation import eventually
+from support.sites import join_all, sites_experiment, three_sites, write_site
+from support.tap import Tap
 
 
 def lines(audit, *events):
@@ -72,3 +76,84 @@ def test_endless_tries_do_not_fill_the_disk(tmp_path):
         secrets.note_try(str(n), f"ipv4:192.0.2.{n // 10}:{n}")
     addresses = [line["address"] for line in lines(secrets.audit, "invite tried")]
     assert len(addresses) == len(set(addresses)) == 60
+
+
+class Wire:
+    """Every message of one connection, both ways, with each payload's bytes put together."""
+
+    def __init__(self, server):
+        self.up, self.down = [], []
+        self.tap = Tap(int(server.invite.address.rpartition(":")[2]), self._keep)
+
+    def _keep(self, message):
+        kept = self.up if isinstance(message, pb.WorkerMessage) else self.down
+        if message.WhichOneof("body"):
+            kept.append(message)
+        elif message.chunk:
+            kept[-1].chunk += message.chunk
+
+
+def test_the_logs_list_just_what_crossed_the_wire(lab):
+    data, server = three_sites(lab.root), lab.serve(sites_experiment({"rounds": 2}))
+    wire = Wire(server)
+    north = server.worker(name="north", data=data.pop("north"), server=wire.tap.address)
+    join_all(server, data)
+    server.finished()
+    north.result()
+    wire.tap.close()
+
+    def listed(audit):
+        sent = [line for line in lines(audit, "sent") if line["site"] == "north"]
+        return sent, [(line["bytes"], line["sha256"]) for line in sent]
+
+    def hashed(contents):
+        return [(len(content), hashlib.sha256(content).hexdigest()) for content in contents]
+
+    hello, *rest = wire.up
+    sent, hashes = listed(site_audit())
+    assert hashes == hashed(message.chunk or message.SerializeToString() for message in rest)
+    down = [message.chunk or message.schema.encode() for message in wire.down]
+    assert listed(server.secrets.audit)[1] == hashed(filter(None, down))
+
+    def sums(logged):
+        return [(line["what"], line["round"], line["attempt"], line["roster"]) for line in logged]
+
+    opened = sums(lines(server.secrets.audit, "sum opened"))
+    assert opened == sums(line for line in sent if line.get("masked"))
+    assert {"statistics", "update", "scores"} <= {what for what, *_ in opened}
+    assert all(roster.keys() == {"north", "east", "west"} for *_, roster in opened)
+    for audit in (site_audit(), server.secrets.audit):
+        events = [
+            line["event"] for line in lines(audit, "joined", "left") if line["site"] == "north"
+        ]
+        assert events == ["joined", "left"]
+        secrets = [server.invite.token, hello.hello.site_key]
+        secrets += [message.result.seed.hex() for message in rest if message.result.seed]
+        assert not any(secret in audit.path.read_text() for secret in secrets)
+
+
+def test_refusals_and_consents_are_logged_on_both_sides(lab):
+    server = lab.serve(sites_experiment({"partition.clients": 2}))
+    data = write_site(lab.root / "a.npz", [0, 1])
+    with pytest.raises(RefusedError):
+        server.worker(name="north", data=data, policy=SitePolicy()).result()
+    (ours,), (theirs,) = (lines(log, "refused") for log in (site_audit(), server.secrets.audit))
+    assert ours["site"] == theirs["by"] == "north"
+    assert "--min-sites 2" in ours["reason"] and ours["reason"] == theirs["reason"]
+
+    server.worker(name="north", data=data, policy=SitePolicy(min_sites=2))
+    assert eventually(lambda: lines(site_audit(), "consent"))[0]["min_sites"] == 2
+    with pytest.raises(InputError):
+        server.worker(name="stray").result()
+    assert lines(server.secrets.audit, "refused")[-1]["site"] == "stray"
+
+
+def test_a_site_that_cannot_write_its_log_sends_nothing(lab):
+    site_audit().path.mkdir(parents=True)
+    server = lab.serve(sites_experiment())
+    wire = Wire(server)
+    data = write_site(lab.root / "a.npz", [0, 1])
+    with pytest.raises(StorageError, match="audit log"):
+        server.worker(data=data, server=wire.tap.address).result()
+    wire.tap.close()
+    assert [message.WhichOneof("body") for message in wire.up] == ["hello"]

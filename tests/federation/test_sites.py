@@ -1,6 +1,7 @@
 """Sites runs: private data, quorums, and sites that come and go."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -210,7 +211,8 @@ def scripted_sites(lab, server, records):
     sites = {name: PuppetWorker(invite, site_key="k") for name, invite in invites.items()}
     for site in sites.values():
         site.send(description=described(lab, server.plan.experiment))
+    with ThreadPoolExecutor(len(sites)) as pool:  # the statistics need an answer from each
+        list(pool.map(lambda site: site.next("schema"), sites.values()))
     for name, site in sites.items():
-        site.next("schema")
         site.ready(records=records[name])
     return {name: (site, records[name]) for name, site in sites.items()}

@@ -60,7 +60,11 @@ class PuppetWorker:
                 name = message.payload.name
                 self.held[name] = read_tensors(message.payload, message, self.messages)
                 self.received.append(name)
-            if kind in kinds:
+            if kind == "welcome":
+                self._name = message.welcome.name
+            if kind == "task" and message.task.kind == pb.Task.STATISTICS:
+                self.answer_with_no_scores(message.task, self._name)  # an offer of no records
+            elif kind in kinds:
                 return getattr(message, kind)
             assert kind != "finish", message
         raise AssertionError("the stream ended")

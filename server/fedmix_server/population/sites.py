@@ -153,8 +153,9 @@ class SitesPopulation(Population):
             try:
                 schema = await self._with_statistics(layout, described)
             except MemberLost as lost:
-                if lost.error and (worker := dispatcher.registry.present.get(lost.site)):
-                    dispatcher.dismiss(worker, lost.error)
+                worker = next(worker for worker in described if worker.name == lost.site)
+                if lost.error and worker in dispatcher.registry:
+                    dispatcher.dismiss(worker, lost.error, is_own_doing=True)
             except InputError:
                 self._folder.update(statistics_of=[])  # the owners may go on without a site
                 raise
@@ -239,7 +240,9 @@ class SitesPopulation(Population):
         entry, holdout = self._roster.sites.get(worker.name), self._marks[worker].holdout
         is_unchanged = entry and entry.holdout in (None, holdout)
         is_late = not is_unchanged and self._compared.get(worker.name) != holdout
-        worker.send(pb.CoordinatorMessage(schema=self._schema.model_dump_json(), is_late=is_late))
+        schema = self._schema.model_dump_json()
+        self.dispatcher.audit.sent("schema", schema.encode(), site=worker.name)
+        worker.send(pb.CoordinatorMessage(schema=schema, is_late=is_late))
 
 
 def _odd_one_out(described: dict[str, SiteDescription], experiment: Experiment) -> str | None:

@@ -116,6 +116,6 @@ class Connection:
         if not failure.HasField("id"):
             log.warning("%s could not start: %s", worker.name, error)
             self._population.on_setup_failure(worker, error)
-            self._dispatcher.dismiss(worker, error)
+            self._dispatcher.dismiss(worker, error, is_own_doing=True)
         elif attempt := self._dispatcher.attempt_of(worker, failure.id):
             self._dispatcher.fail(attempt, error)

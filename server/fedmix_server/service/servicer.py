@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -17,7 +18,7 @@ from fedmix_server.service.auth import token_digest
 from fedmix_server.service.budget import UploadBudget
 from fedmix_server.service.connection import Connection
 from fedmix_server.trust.admission import Admission
-from fedmix_server.trust.secrets import Secrets
+from fedmix_server.trust.secrets import COMMON, Secrets
 from fedmix_server.workers.worker import Worker, finish_message
 
 log = logging.getLogger("fedmix")
@@ -61,6 +62,8 @@ class Servicer:
             worker = self._admit(hello, context)
         except FedmixError as error:
             log.warning("A worker at %s is turned away: %s", context.peer(), error)
+            name, address = printable(hello.name, 80) or None, unquote(context.peer())
+            self._dispatcher.audit.record("refused", site=name, address=address, reason=str(error))
             await context.write(finish_message(error))
             return
         connection = Connection(worker, read, self._population, self._budget, self._on_ready)
@@ -103,6 +106,8 @@ class Servicer:
             raise RefusedError("The greeting is malformed.")
         name = self._admission.name_for(hello, grant, dispatcher.registry.present)
         dispatcher.join(worker := Worker(name, hello.instance, digest, hello.host, hello.slot))
+        invite, address = grant.name or COMMON, unquote(context.peer())
+        dispatcher.audit.record("joined", site=name, invite=invite, address=address)
         welcome = pb.Welcome(
             name=name, slot=worker.slot, experiment=self._experiment, method=self._method
         )

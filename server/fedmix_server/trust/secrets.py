@@ -22,7 +22,7 @@ from fedmix_common.wire.invite import FINISHED_MARK, Invite
 from fedmix_server.trust.certificates import Identity, make_identity
 
 _LONGEST_NAME = 64
-_COMMON = "(common)"  # the common invite, in the audit log; no site can have this name
+COMMON = "(common)"  # the common invite, in the audit log; no site can have this name
 _MOST_TRIES = 60  # logged of one invite in a minute, so that a stranger cannot fill the disk
 _NAME_PUNCTUATION = " _.,-'&()\u2019\u00b7\u30fb\u200c\u200d"  # some scripts spell with joiners
 
@@ -42,7 +42,7 @@ class _Keys(BaseModel):
 
     def end(self, name: str) -> bool:
         """End the name's invite, or the common one. Returns whether there was one."""
-        if name == _COMMON:
+        if name == COMMON:
             token, self.common_token = self.common_token, None
         else:
             token = self.named_tokens.pop(name, None)
@@ -95,7 +95,7 @@ class Secrets:
                 self._write_invite(self._named_invite(name), token)
             if keys.common_token:
                 self._write_invite(self.common_invite, keys.common_token)
-                self.audit.record("invite issued", invite=_COMMON)
+                self.audit.record("invite issued", invite=COMMON)
             probe.write(self.probe_invite)
 
     def mark_finished(self, finished: bool) -> None:
@@ -110,7 +110,7 @@ class Secrets:
         if not self.probe_invite.exists():
             raise InputError("No coordinator has used this folder. Start `fedmix server` first.")
         with self._editing() as keys:
-            ended = [each for each in (_COMMON, name) if keys.end(each)]
+            ended = [each for each in (COMMON, name) if keys.end(each)]
             keys.named_tokens[name] = _new_token()
             self._write_invite(self._named_invite(name), keys.named_tokens[name])
         for each in ended:

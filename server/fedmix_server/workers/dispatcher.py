@@ -13,6 +13,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
+from fedmix_common.audit import AuditLog
 from fedmix_common.errors import ConflictError, FedmixError, RefusedError
 from fedmix_common.tensors.flat import FlatTensors, Layout
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -42,7 +43,8 @@ class _Delivery:
 
 
 class Dispatcher:
-    def __init__(self, run_id: str, secrets: Secrets, executor: Executor) -> None:
+    def __init__(self, run_id: str, secrets: Secrets, executor: Executor, audit: AuditLog) -> None:
+        self.audit = audit
         self._secrets = secrets
         self.registry = WorkerRegistry(time.monotonic)
         self.farewell: pb.CoordinatorMessage | None = None  # set once the run is over
@@ -79,10 +81,13 @@ class Dispatcher:
 
     def leave(self, worker: Worker) -> None:
         if worker in self.registry:
+            self.audit.record("left", site=worker.name)
             self.registry.leave(worker.name)
             self.notify()
 
-    def dismiss(self, worker: Worker, error: FedmixError) -> None:
+    def dismiss(self, worker: Worker, error: FedmixError, *, is_own_doing: bool = False) -> None:
+        who = {"by" if is_own_doing else "site": worker.name}
+        self.audit.record("refused", **who, reason=str(error))
         worker.send(finish_message(error))
         self.leave(worker)
 
@@ -123,6 +128,8 @@ class Dispatcher:
         self.fail(attempt, type(error)(f"its {product} was rejected: {error}."))
 
     def fail(self, attempt: Attempt, error: FedmixError) -> None:
+        if isinstance(error, RefusedError):
+            self.audit.record("refused", by=attempt.worker, round=attempt.round, reason=str(error))
         if self._phase and self._wants(attempt):
             log.warning("%s, round %d: %s", attempt.worker, attempt.round, error)
             self._phase.fail(attempt, error)
@@ -170,6 +177,8 @@ class Dispatcher:
                 self._send_task(attempt, [*payloads, *own(attempt.clients)], details)
             return phase.obstacle()
 
+        if self.audit.path and payloads:
+            await self.compute(lambda: [payload.sha256 for payload in payloads])
         self._phase, self._collector = phase, collector
         try:
             with self.meter.timing(timed_as or phase.kind):
@@ -209,7 +218,10 @@ class Dispatcher:
     ) -> None:
         worker = self.registry.present[attempt.worker]
         for payload in payloads:
-            self.meter.count(payload.name, worker.send_payload(payload))
+            self.meter.count(payload.name, size := worker.send_payload(payload))
+            if size and self.audit.path:
+                audit = self.audit.about(site=worker.name, round=attempt.round)
+                audit.record("sent", what=payload.name, bytes=size, sha256=payload.sha256)
         task = pb.Task(
             id=self._task_id(attempt),
             kind=KINDS[attempt.kind].code,

@@ -1,7 +1,9 @@
 """Tensors on their way to workers."""
 
+import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from fedmix_common.methods.context import Tensors
 from fedmix_common.tensors.codec import join_groups, pack
@@ -20,6 +22,13 @@ class Payload:
         self.id = digest or str(next(_serials))
         header = pb.CoordinatorMessage(payload=header_of(name, flat.layout))
         self.messages = list(messages_of(header, flat))
+
+    @cached_property
+    def sha256(self) -> str:
+        hashed = hashlib.sha256()
+        for message in self.messages:
+            hashed.update(message.chunk)
+        return hashed.hexdigest()
 
 
 class ModelPayloads:

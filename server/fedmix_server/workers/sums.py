@@ -15,7 +15,7 @@ from fedmix_common.errors import WorkerError
 from fedmix_common.experiment import Experiment
 from fedmix_common.masking.roster import PAYLOADS, fewest_holders, is_of_scores, words_for
 from fedmix_common.masking.words import Words
-from fedmix_common.tensors.flat import Layout
+from fedmix_common.tensors.flat import Layout, size_of
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.rounds.collectors import Collector
 from fedmix_server.rounds.fixed_phase import FixedPhase, MemberLost
@@ -117,6 +117,14 @@ class MaskedSums:
             else:
                 with dispatcher.meter.timing("aggregate"):
                     tensors = await dispatcher.compute(uploads.opened, seeds.seeds)
+                audit = dispatcher.audit.about(round=phase.round, attempt=roster.attempt)
+                audit.record(
+                    "sum opened",
+                    what=PAYLOADS[KINDS[phase.kind].code],
+                    bytes=size_of(words_for(words, roster).layout),
+                    roster={site: offer.records for site, offer in members.items()},
+                    spoilt=tensors is None or None,
+                )
                 if tensors is not None:
                     return _total(tensors, members, offers, offered)
                 _note_spoilt(spoilt := spoilt + 1, phase, members)
