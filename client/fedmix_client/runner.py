@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -145,11 +146,11 @@ class TaskRunner:
 
     def _addend(self, task: pb.Task) -> Addend:
         """For a sum that needs no model."""
-        if task.kind == pb.Task.MEAN_SUMS and self._made_from:
-            return self._site.centres_addend()
         if task.kind == pb.Task.STATISTICS:
             return self._site.statistics(task.request)
-        raise MalformedError("the task is of an unknown kind")
+        if self._made_from and re.fullmatch(r"[0-9]{1,15}", task.request):
+            return self._site.centres_addend(int(task.request))
+        raise MalformedError("class centres were asked for too early, or without a record count")
 
     def _offer(self, task: pb.Task, payloads: Payloads, addend: Addend) -> Answer:
         return pb.Result(offer=self._sums.offer(task, payloads, addend)), {}

@@ -169,7 +169,7 @@ def test_uneven_partitions_go_by_deciles(tmp_path, kind):
 
 
 def test_one_machine_scales_by_its_training_labels_and_reads_later_files_alike(tmp_path):
-    settings = PRICE | {"stopping.holdout": 0, "data.validation": 0.25}
+    settings = PRICE | {"stopping.holdout": 0, "data.validation": 0.25, "means.kind": "groups"}
     experiment, benchmark = on_one_machine(houses(tmp_path / "a.csv"), settings)
     schema, y = benchmark.schema, benchmark.test.records.y
     assert len(benchmark.test) == 80
@@ -181,9 +181,7 @@ def test_one_machine_scales_by_its_training_labels_and_reads_later_files_alike(t
         [50],
         [60],
     ]
-    assert "Labels: numbers of mean" in "\n".join(
-        inspect_benchmark(load_experiment(experiment, {"means.kind": "groups"}), tmp_path)
-    )
+    assert "Labels: numbers of mean" in "\n".join(inspect_benchmark(experiment, tmp_path))
     price, area = np.loadtxt(tmp_path / "means.csv", delimiter=",", skiprows=1).T
     np.testing.assert_allclose(price, area * 3 + 0.25, 1e-4)
 

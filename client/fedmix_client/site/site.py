@@ -137,9 +137,10 @@ class Site:
             return None
         return self._releases.centres("signed" if self._experiment.means.rehearse else "noisy")
 
-    def centres_addend(self) -> Addend:
+    def centres_addend(self, records: int) -> Addend:
+        """`records` are those of all sites, as the coordinator tells."""
         releases, schema = self._releases, self._schema
-        form = SumsFormat.of(self._experiment, schema, self.describe().records)
+        form = SumsFormat.of(self._experiment, schema, records)
         total, what = form.zeros(), "signed sums" if form.rows else "class centres"
         if own := self.centres():
             layout, centres = own

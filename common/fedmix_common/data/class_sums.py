@@ -28,8 +28,8 @@ class SumsFormat:
 
     @classmethod
     def of(cls, experiment: Experiment, schema: DataSchema, records: int) -> "SumsFormat":
-        """A benchmark's `records` count only where its schema has no total."""
-        classes, records = len(schema.classes) or 1, schema.records or records
+        """`records` are those of all clients."""
+        classes = len(schema.classes) or 1
         if not experiment.means.rehearse:
             return cls(classes, noisy_shape(schema), 0)
         if not (most := most_rows(schema)):
@@ -38,7 +38,7 @@ class SumsFormat:
                 f"that is past {MOST_VALUES:,} values. Lower data.image_size, or leave it out."
             )
         rows = math.ceil(records / (classes * _RECORDS_A_ROW))
-        return cls(classes, schema.input_shape, min(rows, most))
+        return cls(classes, schema.input_shape, min(max(rows, 1), most))
 
     @property
     def layout(self) -> Layout:

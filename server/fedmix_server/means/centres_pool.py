@@ -54,10 +54,13 @@ class CentresPool:
     async def _add_up(self, round_number: int) -> tuple[Mapping[str, Tensor], int]:
         """The sum, and how many clients are in it."""
         population, roster = self._population, self._population.roster()
-        form = SumsFormat.of(self._experiment, self._schema, sum(roster.values()))
+        records = sum(roster.values())
+        form = SumsFormat.of(self._experiment, self._schema, records)
         if self._experiment.is_sites_run:
             phase = population.phase("mean sums", round_number, list(roster))
-            total = await population.sums.add_up(phase, form.layout, same_members=True)
+            total = await population.sums.add_up(
+                phase, form.layout, str(records), same_members=True
+            )
             return total.tensors, len(total.records)
         collector = SumCollector(form.layout)
         phase = population.phase("means", round_number, list(roster))
