@@ -20,7 +20,6 @@ from fedmix_common.data.files import read_labelled, read_unlabelled
 from fedmix_common.data.files.raw_dataset import Request
 from fedmix_common.data.files.sources import read_dataset
 from fedmix_common.errors import InputError, RefusedError
-from fedmix_common.experiment import load_experiment
 from support.own_data import on_one_machine, prepared, sites_experiment, write_columns
 from support.statistics import summed_schema
 

@@ -43,8 +43,8 @@ class OwnSpread(Rehearsal):
         own = client.task.encode(y)
         spread = x - (own @ (own.T @ x.flatten(1) / own.sum(0).clamp_min(1)[:, None])).view_as(x)
         picks = draw_by(lacking, _MEANS_A_ROUND, rng)
-        x, y = to_device(pool.x[picks], device) + spread, to_device(pool.y[picks], device)
-        return DrawnMeans(x, y, self.weight * shortfall, rng)
+        x = to_device(pool.x[picks], device) + _disguised(spread, rng)
+        return DrawnMeans(x, to_device(pool.y[picks], device), self.weight * shortfall, rng)
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,8 @@ class SignedSpread(Rehearsal):
         device, rng = client.class_counts.device, client.random("rehearsal")
         chances = pool.shares[pool.spread_of] / pool.spread_of.bincount()[pool.spread_of]
         picks = draw_by(chances, _MEANS_A_ROUND, rng)
-        signs = torch.from_numpy(rng.choice([-1, 1], _MEANS_A_ROUND))
         spread, owners = pool.spread[picks], pool.spread_of[picks]
-        x = pool.x[owners] + signs.view(-1, *[1] * (spread.dim() - 1)) * spread
+        x = pool.x[owners] + _either(spread, -spread, rng)
         return DrawnMeans(to_device(x, device), to_device(pool.y[owners], device), self.weight, rng)
 
 
@@ -76,6 +75,20 @@ class RestoredSpread(Rehearsal):
         fit = to_device(torch.linalg.pinv(pool.y[picks]), device)
         centres = (y @ (fit @ x.flatten(1))).view_as(x)
         return DrawnMeans(centres + self.group_size**0.5 * (x - centres), y, self.weight, rng)
+
+
+def _disguised(spread: Tensor, rng: np.random.Generator) -> Tensor:
+    """Near copies of a client's own records, under other labels, only teach it to memorise."""
+    if spread.dim() == 4:
+        if spread.shape[2] == spread.shape[3]:
+            spread = _either(spread, spread.transpose(2, 3), rng)
+        spread = _either(spread, spread.flip(2), rng)
+    return _either(spread, -spread, rng)
+
+
+def _either(one: Tensor, other: Tensor, rng: np.random.Generator) -> Tensor:
+    heads = to_device(torch.from_numpy(rng.random(len(one)) < 0.5), one.device)
+    return torch.where(heads.view(-1, *[1] * (one.dim() - 1)), one, other)
 
 
 def draw_by(weights: Tensor, count: int, rng: np.random.Generator) -> Tensor:
