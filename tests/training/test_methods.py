@@ -1,7 +1,9 @@
 """Each method's step, against arithmetic done by hand on a model of one weight."""
 
 import math
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,8 @@ from torch.nn import functional as F
 
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.errors import InputError
+from fedmix_common.methods.rehearsal import OwnSpread
+from fedmix_common.tasks.classification import Classification
 from support.tiny import Scalar, schema_of, subset_of, train, trainer_of
 
 # The client holds x = 1 of class 0. The foreign record or mean is x = 2 of class 1.
@@ -137,6 +141,53 @@ def test_rehearsal_adds_means_whose_spread_is_restored():
     settings |= {"train.batch_size": 2, "train.lr_decay": 1.0}
     found = [step(settings, pool=pool, round_number=number) for number in range(1, 9)]
     assert {outcomes.index(each) for each in found} == {0, 1}
+
+
+def centres(shares, *spread):
+    """Class 0 is at 1, and class 1 at 2."""
+    return Means(torch.tensor([[1.0], [2.0]]), torch.eye(2), None, torch.tensor(shares), *spread)
+
+
+def rehearsed(settings, pool, outcomes, share=LOCAL):
+    """Which of the `outcomes` 12 rounds have."""
+    fixed = {"method.lam": 0.0, "means.kind": "centres", "train.batch_size": 2}
+    settings = fixed | {"train.lr_decay": 1.0} | settings
+    return {outcomes.index(step(settings, share, pool, round_number=n)) for n in range(1, 13)}
+
+
+def test_a_signed_sum_is_rehearsed_on_both_sides_of_its_centre():
+    pool = centres([0.5, 0.5], torch.tensor([[1.0]]), torch.tensor([1]))
+    outcomes = [
+        (1 - (s(1) - 1) - 0.1 * s(z) * z, entropy(1, 1) + 0.1 * entropy(z, 0)) for z in (1, 9)
+    ]
+    assert rehearsed({"means.rehearse": 0.1}, pool, outcomes) == {0, 1}
+
+
+@pytest.mark.parametrize(("lacking", "weight"), [(0.5, 0.05), (0.05, 0.0)])
+def test_centres_are_rehearsed_as_far_as_the_client_lacks_their_class(lacking, weight):
+    outcome = 1 - (s(1) - 1) - weight * s(4) * 4, entropy(1, 1) + weight * entropy(4, 0)
+    pool, outcomes = centres([1 - lacking, lacking]), [outcome]
+    assert rehearsed({"means.rehearse_centres": 0.1}, pool, outcomes) == {0}
+
+
+def test_a_rehearsed_centre_has_the_spread_of_the_clients_records():
+    x, rng = torch.tensor([[5.0], [7.0]]).repeat(200, 1), np.random.default_rng(0)
+    client = SimpleNamespace(
+        task=Classification(2),
+        class_counts=torch.tensor([400.0, 0.0]),
+        records=400,
+        name="a",
+        subsets={"a": None},
+        random=lambda purpose: rng,
+        read=lambda subset, positions, rng: (x[positions], torch.zeros_like(positions)),
+    )
+    drawn = OwnSpread(0.1).draw_means(centres([0.5, 0.5]), client)
+    assert drawn.x.round().unique().tolist() == [1, 3] and drawn.y[:, 1].all()
+
+
+def test_centres_are_mixed_in_by_their_share_of_the_records():
+    settings = {"method.name": "naivemix", "means.kind": "centres", **LAM}
+    assert rehearsed(settings, centres([1e-6, 1.0]), [after(1.25**2, 0.75)]) == {0}
 
 
 def test_the_rate_decays_by_round():
