@@ -44,10 +44,8 @@ def sites_run(args, folder):
     server = start("server", "server", *options, *(f"--set={each}" for each in settings))
     while not invite.exists() and server.poll() is None:
         time.sleep(0.05)
-    sites = [
-        start(path.stem, "client", "--invite", invite, "--data", path, "--name", path.stem)
-        for path in args.sites
-    ]
+    client = ["client", "--invite", invite, "--min-records=0"]  # some sets are small
+    sites = [start(path.stem, *client, "--data", path, "--name", path.stem) for path in args.sites]
     if any(process.wait() for process in [*sites, server]):
         server.terminate()
         sys.exit("\n".join(log.read_text()[-1000:] for log in folder.glob("*.log")))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fedmix_client.site.policy import SitePolicy
 from fedmix_common.audit import AuditLog
 from fedmix_common.errors import ConflictError, RefusedError
-from fedmix_common.masking import MIN_SITES
+from fedmix_common.masking import MIN_RECORDS, MIN_SITES
 from fedmix_common.tensors.flat import FlatTensors
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -23,8 +23,9 @@ class AuditTrail:
     def joined(self, name: str) -> None:
         self._audit, self._has_joined = self._audit.about(site=name), True
         self._audit.record("joined")
-        if self._policy.min_sites < MIN_SITES:
-            self._audit.record("consent", to="sums of few sites", min_sites=self._policy.min_sites)
+        sites, records = self._policy.min_sites, self._policy.fewest_records
+        if sites < MIN_SITES or records < MIN_RECORDS:
+            self._audit.record("consent", to="small sums", min_sites=sites, min_records=records)
 
     def ended(self, reason: str | BaseException) -> None:
         """Only a refusal's words are kept, since other errors may quote records."""

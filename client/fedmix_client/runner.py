@@ -112,6 +112,8 @@ class TaskRunner:
         ready = pb.Ready(
             device=str(self._device), platform=self._platform(), base=self._held.digest
         )
+        if schema:
+            ready.min_records = self._plan.policy.fewest_records
         ready.MergeFrom(self._data.ready)
         return pb.WorkerMessage(ready=ready)
 

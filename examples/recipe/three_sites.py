@@ -20,6 +20,7 @@ import fedmix
 CONTESTANTS = {"default": {}, "plain-fedavg": {"recipe": "plain", "method.name": "fedavg"}}
 PARTS = ("north", "south", "west", "test")
 SHARES = {"malignant": [0.1, 0.5, 0.1, 0.3], "benign": [0.55, 0.05, 0.1, 0.3]}
+POLICY = fedmix.SitePolicy(min_records=0)  # too few records to hide, but they are public
 
 
 def write_tables(folder: Path, seed: int) -> None:
@@ -43,9 +44,8 @@ def accuracy(folder: Path, seed: int, name: str) -> float:
         while not (keys / "invite.json").exists() and not run.done():
             time.sleep(0.1)
         for site in PARTS[:3]:
-            threads.submit(
-                fedmix.join, keys / "invite.json", data=folder / f"{site}.csv", name=site
-            )
+            own = {"data": folder / f"{site}.csv", "name": site, "policy": POLICY}
+            threads.submit(fedmix.join, keys / "invite.json", **own)
         return 100 * run.result().accuracy
 
 

@@ -11,6 +11,7 @@ from typer import Option
 from fedmix.cli import options
 from fedmix_client.plan import WorkerPlan
 from fedmix_client.site.policy import SitePolicy
+from fedmix_common.masking import MIN_RECORDS
 
 
 def built_by(name: str, build: Callable[..., Any]) -> Callable[..., Callable[..., Any]]:
@@ -47,6 +48,13 @@ def site_policy(
         int,
         _privacy("Join no sum of fewer sites. With 1, the coordinator may see this site's own."),
     ] = SitePolicy.min_sites,
+    min_records: Annotated[
+        int | None,
+        _privacy(
+            "Join no sum of updates of fewer records, less the largest other site's: "
+            f"{MIN_RECORDS} by default, or 0 with a lower --min-sites."
+        ),
+    ] = None,
     peers: Annotated[
         Path | None, _privacy("Sum only with the sites whose `fedmix identity` lines are here.")
     ] = None,
@@ -70,6 +78,7 @@ def site_policy(
     return SitePolicy(
         *(min_group, epsilon, delta, allow_hidden_means, allow_new_release),
         min_sites=min_sites,
+        min_records=min_records,
         peers=peers,
         allow_rehearsal=allow_rehearsal,
     )

@@ -129,6 +129,7 @@ def test_a_site_reads_private_files_and_keeps_its_ledger(
     run(
         *(*FEDMIX, "up", *coordinator.joining_options(), "--name", name, "--follow"),
         *("--data", table, "--user", user, "--state-volume", volume, "--min-group=20"),
+        "--min-sites=1",
         *("--model", f"{tmp_path}/net.py:make"),
     )
 

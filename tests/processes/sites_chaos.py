@@ -129,7 +129,7 @@ class Federation:
             words += [f"--secrets={self._keys}", f"--listen=127.0.0.1:{self._port}"]
         else:
             words = [sys.executable, "-c", SEEDED_SITE, "client", f"--name={name}"]
-            words += [f"--invite={self._keys}/invite.json"]
+            words += [f"--invite={self._keys}/invite.json", "--min-records=0"]
             words += [f"--data={self._root}/{name}.npz", f"--server={self._links[name].address}"]
         self._processes[name] = subprocess.Popen(
             [*words, "--threads=1"],

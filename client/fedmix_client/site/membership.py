@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fedmix_client.site.policy import SitePolicy
 from fedmix_common.errors import MembershipError
 from fedmix_common.experiment import Experiment
-from fedmix_common.masking.roster import fewest_holders
+from fedmix_common.masking.roster import fewest_holders, records_hiding
 from fedmix_common.methods.base import Method, overrides
 from fedmix_common.wire import fedmix_pb2 as pb
 
@@ -33,6 +33,17 @@ def check_members(policy: SitePolicy, kind: "pb.Task.Kind", records: Mapping[str
         raise MembershipError(
             f"The coordinator would sum only {_sites(count)}, and this site joins no sum of fewer "
             f"than {policy.min_sites}. To join it, pass {_consent_to(count)}."
+        )
+
+
+def check_records(policy: SitePolicy, site: str, records: Mapping[str, int]) -> None:
+    """For a sum of updates."""
+    if (count := records_hiding(site, records)) < policy.fewest_records:
+        raise MembershipError(
+            "This federation is too small to hide a record. Less the largest other site's, which "
+            f"can subtract itself, a sum of updates rests on {count:,} records at most, and this "
+            f"site needs {policy.fewest_records:,}. From so few, another site or the coordinator "
+            "can rebuild many. Add sites or records, or accept that with --min-records 0."
         )
 
 

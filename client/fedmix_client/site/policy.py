@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedmix_common.errors import InputError
-from fedmix_common.masking import MIN_SITES
+from fedmix_common.masking import MIN_RECORDS, MIN_SITES
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class SitePolicy:
     """A file of the lines that `fedmix identity` prints. The site sums with no others."""
     allow_rehearsal: bool = False
     """Consent to the signed sums that `means.rehearse` needs."""
+    min_records: int | None = None
+    """The fewest records in a sum of updates, not counting the largest other site's. By default
+    500, or none if `min_sites` is below 3, which accepts more already."""
     consent_id: str = field(
         default_factory=secrets.token_hex, init=False, repr=False, compare=False
     )
@@ -35,10 +38,18 @@ class SitePolicy:
             raise InputError(f"--min-group must be at least 1, not {self.min_group}.")
         if self.min_sites < 1:
             raise InputError(f"--min-sites must be at least 1, not {self.min_sites}.")
+        if self.min_records is not None and self.min_records < 0:
+            raise InputError(f"--min-records must be at least 0, not {self.min_records}.")
         if self.epsilon is not None and not 0 < self.epsilon < math.inf:
             raise InputError(f"--epsilon must be a number above 0, not {self.epsilon}.")
         if not 0 < self.delta < 1:
             raise InputError(f"--delta must be between 0 and 1, not {self.delta}.")
+
+    @property
+    def fewest_records(self) -> int:
+        if self.min_records is not None:
+            return self.min_records
+        return MIN_RECORDS if self.min_sites >= MIN_SITES else 0
 
     def refuse_without_data(self) -> None:
         """Only a site applies a policy, and its owner must not believe otherwise."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from fedmix_client.site.membership import check_members, refuse_unmasked
+from fedmix_client.site.membership import check_members, check_records, refuse_unmasked
 from fedmix_client.site.peers import Peers, own_identity, peer_line
 from fedmix_client.site.policy import SitePolicy
 from fedmix_common.data.schema import DataSchema
@@ -126,6 +126,10 @@ class SiteSums:
             raise _lie("sent a roster in which two sites have the same key")
         records = {name: own.records for name, own in offers.items()}
         check_members(self._policy, pending.task.kind, records)
+        # The statistics of a whole federation show before its first round that it is too small.
+        is_whole = pending.task.kind == pb.Task.STATISTICS and len(offers) == self._most_members
+        if pending.task.kind == pb.Task.TRAIN or is_whole:
+            check_records(self._policy, self._name, records)
         self._peers.check({n: own.identity for n, own in offers.items() if n != self._name})
         return [Member(name, own.identity.hex(), own.records) for name, own in offers.items()]
 

@@ -34,6 +34,12 @@ def fewest_holders(kind: "pb.Task.Kind", min_sites: int) -> int:
     return min_sites - 1 if is_of_scores(kind) and min_sites > 2 else min_sites
 
 
+def records_hiding(site: str, records: Mapping[str, int]) -> int:
+    """Those that a site's own are among in a sum, once any one other site has subtracted itself."""
+    others = (count for name, count in records.items() if name != site)
+    return sum(records.values()) - max(others, default=0)
+
+
 def fault_in(run: str, name: str, offer: pb.Offer) -> str | None:
     if (len(offer.identity), len(offer.key), len(offer.nonce)) != (
         KEY_BYTES,

@@ -100,18 +100,20 @@ class Welcome(_message.Message):
     def __init__(self, name: _Optional[str] = ..., slot: _Optional[int] = ..., experiment: _Optional[str] = ..., method: _Optional[str] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("fingerprint", "records", "device", "platform", "base")
+    __slots__ = ("fingerprint", "records", "device", "platform", "base", "min_records")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    MIN_RECORDS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     records: int
     device: str
     platform: str
     base: str
-    def __init__(self, fingerprint: _Optional[str] = ..., records: _Optional[int] = ..., device: _Optional[str] = ..., platform: _Optional[str] = ..., base: _Optional[str] = ...) -> None: ...
+    min_records: int
+    def __init__(self, fingerprint: _Optional[str] = ..., records: _Optional[int] = ..., device: _Optional[str] = ..., platform: _Optional[str] = ..., base: _Optional[str] = ..., min_records: _Optional[int] = ...) -> None: ...
 
 class TaskId(_message.Message):
     __slots__ = ("run", "round", "attempt")

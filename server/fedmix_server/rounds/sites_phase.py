@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 from fedmix_common.errors import FedmixError
+from fedmix_common.masking.roster import records_hiding
 from fedmix_server.rounds.phase import Phase, listed
 from fedmix_server.rounds.start import way_on
 from fedmix_server.workers.registry import Attempt, Kind, WorkerRegistry
@@ -37,6 +38,7 @@ class SitesPhase(Phase):
         self._deadline = deadline
         self._expected = expected
         self._most = max(len(records), self._quorum)
+        self._is_raised = False
         self._tries: Counter[str] = Counter()
         self._retry_at: dict[str, float] = {}
 
@@ -65,7 +67,10 @@ class SitesPhase(Phase):
         if len(self.done) >= self._quorum and (
             len(self.done) >= self._most or self._is_late() or not awaited
         ):
-            return None
+            if len(self.done) >= self._expected or not self._lacks_records():
+                return None
+            self._quorum = len(self.done) + 1  # or its sites would refuse the sum, and stop
+            self._most, self._is_raised = max(self._most, self._quorum), True
         absent = self.records.keys() - self.done.keys() - self.registry.ready.keys()
         if self._needs_all and (absent := absent - self.registry.preparing):
             where = f"{listed(absent)} to return for {self._title().lower()}"
@@ -82,6 +87,8 @@ class SitesPhase(Phase):
             advice = way_on(self._expected - len(rest))
             return f"{listed(rest)} to try {self._title().lower()} again{advice}"
         failed = f", and {listed(self.failures)} will try again" if self.failures else ""
+        if self._is_raised:
+            return f"another site: those here have too few records for --min-records{failed}"
         return f"another site: {len(self.done)} of a quorum of {self._quorum} have answered{failed}"
 
     def _plan(self) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -109,6 +116,13 @@ class SitesPhase(Phase):
         return awaited - {
             site for site, task in self.registry.running.items() if not self.wants(task)
         }
+
+    def _lacks_records(self) -> bool:
+        records, present = {site: self.records[site] for site in self.done}, self.registry.present
+        return self.kind == "train" and any(
+            site in present and records_hiding(site, records) < present[site].min_records
+            for site in records
+        )
 
     def _is_late(self) -> bool:
         return self.registry.clock() - self._opened >= self._deadline

@@ -117,6 +117,7 @@ class Servicer:
     def _on_ready(self, worker: Worker, ready: pb.Ready) -> None:
         records = f", with {ready.records:,} records" if ready.records else ""
         worker.holds["base"] = ready.base
+        worker.min_records = ready.min_records
         worker.device = printable(ready.device, 100)
         log.info("%s has joined, on %s%s.", worker.name, worker.device, records)
         restarted = self._instances.get(worker.name) != worker.instance

@@ -20,6 +20,7 @@ class Worker:
     host: str = ""
     slot: int = 0  # its index on its host
     device: str | None = None  # known once it is ready
+    min_records: int = 0  # a site's rule for sums of updates
     outbox: asyncio.Queue[Sequence[pb.CoordinatorMessage]] = field(default_factory=asyncio.Queue)
     holds: dict[str, str] = field(default_factory=dict)  # the id of each name's payload
     cancelled: int = 0  # the last attempt that it was told to give up
