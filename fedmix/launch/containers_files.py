@@ -27,7 +27,7 @@ def given_files(plan: ContainersPlan) -> Files:
 def site_state_files() -> Files:
     """What this user's sites have released outside containers. A coordinator's keys stay here."""
     state = state_dir()
-    files = [*state.glob("site-secret"), *state.glob("ledger/*")]
+    files = [*state.glob("site-secret"), *state.glob("peers"), *state.glob("ledger/*")]
     return {Path("/state/fedmix", file.relative_to(state)): file.read_bytes() for file in files}
 
 

@@ -13,6 +13,7 @@ from fedmix_server.storage.metrics import RoundMetrics
 _MOST_LISTED = 30
 _LOWEST_LISTED = 10
 _PHASES = {
+    "statistics": "Pooling column statistics",
     "means": "Exchanging means",
     "train": "Training and transfer",
     "aggregate": "Aggregating",
@@ -30,6 +31,7 @@ _PAYLOADS = {
     "state": "Clients' state, both ways",
     "update": "Updates, from workers",
     "extras": "Method's extras, from workers",
+    "statistics": "Column statistics, from sites",
     "means": "Means, from workers",
     "scores": "Scores, from workers",
 }

@@ -19,7 +19,7 @@ from fedmix_common.storage import state_dir
 from fedmix_common.wire.address import Address
 from fedmix_server.progress.status_file import read_status
 from support.federation import eventually, model_hash, small
-from support.sites import join_all, sites_experiment, three_sites, write_site
+from support.sites import UNMASKED, join_all, sites_experiment, three_sites, write_site
 
 EVERYONE = ["east", "north", "west"]
 
@@ -184,7 +184,9 @@ def test_a_site_whose_means_failed_is_asked_again(lab, data, monkeypatch, quorum
         return release_means(site)
 
     monkeypatch.setattr(Site, "release_means", fails_once)
-    finish(lab, data, {"sites.quorum": quorum})
+    server = lab.serve(sites_experiment({"sites.quorum": quorum, "means.kind": "groups"}))
+    join_all(server, data, policy=UNMASKED)
+    server.finished()
     assert len(answers) == len(set(answers)) == 3
 
 

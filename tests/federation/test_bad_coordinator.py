@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from fedmix_client.plan import WorkerPlan
+from fedmix_client.site.policy import SitePolicy
 from fedmix_client.worker import work
 from fedmix_common.data.agreement import SiteDescription, agree
 from fedmix_common.errors import FedmixError, InputError, RefusedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from support.puppet import PuppetCoordinator, read_tensors
-from support.sites import sites_experiment, write_site
+from support.sites import UNMASKED, sites_experiment, write_site
 
 
 @pytest.fixture
@@ -21,15 +22,26 @@ def coordinator(lab):
     puppet.close()
 
 
+def start_site(lab, policy):
+    data = write_site(lab.root / "site.npz", [0, 1])
+    plan = WorkerPlan(lab.root / "invite.json", data=data, device="cpu", policy=policy)
+    return lab.start(work(plan))
+
+
 @pytest.fixture
 def site(lab, coordinator):
-    data = write_site(lab.root / "site.npz", [0, 1])
-    return lab.start(work(WorkerPlan(lab.root / "invite.json", data=data, device="cpu")))
+    return start_site(lab, SitePolicy())
+
+
+@pytest.fixture
+def unmasked_site(lab, coordinator):
+    return start_site(lab, UNMASKED)
 
 
 def welcome(coordinator, settings):
+    kind = "groups" if "means.group_size" in settings else "centres"
     coordinator.accept()
-    experiment = json.dumps(sites_experiment().resolved() | settings)
+    experiment = json.dumps(sites_experiment({"means.kind": kind}).resolved() | settings)
     coordinator.send(welcome=pb.Welcome(name="site", experiment=experiment))
     return next(coordinator.messages)
 
@@ -73,13 +85,13 @@ def test_it_stays_a_site_whatever_the_coordinator_says(coordinator, site):
 
 
 @pytest.mark.parametrize("grouping", ["random", "class"])
-def test_its_floor_cannot_be_lowered(coordinator, site, grouping):
+def test_its_floor_cannot_be_lowered(coordinator, unmasked_site, grouping):
     settings = {"means.group_size": 1, "means.grouping": grouping, "stopping.holdout": 0}
     ready = get_ready(coordinator, settings)
     assert 0 < len(ask_for_means(coordinator)["x"]) <= ready.records // 10
 
 
-def test_it_never_makes_a_second_release(coordinator, site):
+def test_it_never_makes_a_second_release(coordinator, unmasked_site):
     get_ready(coordinator, {"means.group_size": 20})
     release = ask_for_means(coordinator)
     torch.testing.assert_close(ask_for_means(coordinator, 2), release, rtol=0, atol=0)
@@ -94,3 +106,30 @@ def test_it_sets_no_memory_aside_for_an_absurd_model(coordinator, site):
     coordinator.send(payload=pb.Payload(name="model", tensors=huge))
     with pytest.raises(FedmixError, match="past the limit"):
         site.result()
+
+
+def test_it_is_not_downgraded_when_it_reconnects(coordinator, site):
+    get_ready(coordinator, {})
+    coordinator.hang_up()
+    assert "--min-sites 1" in welcome(coordinator, {"aggregate.clip": 9.0}).failure.message
+    coordinator.hang_up()
+    with pytest.raises(RefusedError, match=r"aggregate\.clip"):
+        site.result()
+
+
+@pytest.mark.parametrize("kind", [pb.Task.MEANS, pb.Task.UPLOAD, pb.Task.OPEN])
+def test_it_gives_no_value_or_seed_out_of_turn(coordinator, site, kind):
+    get_ready(coordinator, {})
+    coordinator.send(task=pb.Task(kind=kind, clients=["site"], roster=pb.Roster(attempt=1)))
+    answer = next(coordinator.messages)
+    assert answer.HasField("failure") and not answer.chunk
+
+
+def test_it_uploads_nothing_for_a_roster_of_itself(coordinator, site):
+    get_ready(coordinator, {})
+    coordinator.send(task=pb.Task(kind=pb.Task.MEAN_SUMS, clients=["site"], request="420"))
+    answer = next(coordinator.messages)
+    assert answer.result.offer.records and not (answer.result.payloads or answer.chunk)
+    roster = pb.Roster(attempt=1, members={"site": answer.result.offer})
+    coordinator.send(task=pb.Task(kind=pb.Task.UPLOAD, clients=["site"], roster=roster))
+    assert "would sum only 1 site" in next(coordinator.messages).failure.message

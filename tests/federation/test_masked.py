@@ -19,7 +19,7 @@ from fedmix_common.errors import InputError, RefusedError, WorkerError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.address import Address
 from fedmix_server.progress.status_file import read_status
-from support.federation import linear, model_hash
+from support.federation import eventually, linear, model_hash
 from support.pages import text_of
 from support.sites import UNMASKED, join_all, sites_experiment, three_sites, write_site
 from support.tap import Steps, Tap
@@ -167,13 +167,14 @@ def test_nothing_that_a_site_adds_to_any_sum_travels_bare(lab, data, monkeypatch
         apply_masks(words, masks)
 
     monkeypatch.setattr(sums, "apply_masks", spy)
-    server = lab.serve(sites_experiment(FEDAVG | {"rounds": 1, "personal.epochs": 1}))
+    server = lab.serve(sites_experiment({"rounds": 1, "personal.epochs": 1}))
     address = tap_on(server, sent.append)
     join_all(server, data, server=address)
     server.finished()
     uploads = [each for each in sent if isinstance(each, pb.WorkerMessage)]
     payloads = [own for each in uploads for own in each.result.payloads]
-    assert {"update", "scores"} <= {own.name for own in payloads} and len(payloads) == len(bare)
+    assert {own.name for own in payloads} == {"statistics", "means", "update", "scores"}
+    assert len(payloads) == len(bare)
     assert not any(each.result.loss for each in uploads)
 
     def pieces(content):
@@ -244,6 +245,24 @@ def test_a_quorum_goes_on_without_a_site_that_is_lost_in_a_sum(lab, data, tap_on
     (metrics,) = server.finished().metrics
     assert (metrics.participants, metrics.absent) == (EVERYONE, ["south"])
     assert (seen.count("TRAIN task"), seen.count("TRAIN UPLOAD task")) == (trainings, 2)
+
+
+def test_a_site_that_is_lost_as_the_means_are_opened_is_awaited_even_by_a_quorum(lab, data, tap_on):
+    settings = {"rounds": 1, "partition.clients": 4, "sites.quorum": 3}
+    server, link, steps = lab.serve(sites_experiment(settings)), ["up"], Steps()
+
+    def lose(message):
+        if link[0] == "up" and steps.of(message) == "MEAN_SUMS OPEN result":
+            link[0] = "down"
+        if link[0] == "down":
+            raise ConnectionError
+
+    south = write_site(lab.root / "south.npz", [0, 3], seed=5)
+    server.worker(name="south", data=south, server=tap_on(server, lose))
+    join_all(server, data)
+    eventually(lambda: "south to return" in (read_status(server.folder.path).waiting_for or ""))
+    link[0] = "mended"
+    assert next(iter(server.finished().metrics)).clients == 4 and server.folder.pool()
 
 
 def test_a_quorum_does_not_wait_past_the_deadline_for_an_upload(lab, data, monkeypatch):

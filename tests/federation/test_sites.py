@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from fedmix_common.wire.address import Address
 from fedmix_common.wire.invite import Invite
 from support.federation import eventually, linear, small
 from support.puppet import PuppetWorker
-from support.sites import join_all, sites_experiment, three_sites, write_site
+from support.sites import UNMASKED, join_all, sites_experiment, three_sites, write_site
 
 
 @pytest.fixture
@@ -39,9 +40,12 @@ def hooked(action):
 
 
 def test_rehearsal_names_a_site_that_sends_larger_groups(lab, data, caplog):
-    server = lab.serve(sites_experiment({"rounds": 1, "means.rehearse": 0.1}))
-    server.worker(name="north", data=data.pop("north"), policy=SitePolicy(min_group=20))
-    join_all(server, data)
+    server = lab.serve(
+        sites_experiment({"rounds": 1, "means.kind": "groups", "means.rehearse": 0.1})
+    )
+    policy = replace(UNMASKED, allow_rehearsal=True)
+    server.worker(name="north", data=data.pop("north"), policy=replace(policy, min_group=20))
+    join_all(server, data, policy=policy)
     server.finished()
     assert [line.split()[0] for line in caplog.messages if "rehearsal gains" in line] == ["north"]
 
@@ -141,8 +145,8 @@ def test_sites_carry_on_after_the_coordinator_restarts(lab, data):
 def test_hidden_means_need_consent(lab, data):
     server = lab.serve(sites_experiment({"method.layer": "relu1"}))
     with pytest.raises(RefusedError, match="--allow-hidden-means"):
-        server.worker(data=data["west"]).result()
-    join_all(server, data, policy=SitePolicy(allow_hidden_means=True))
+        server.worker(data=data["west"], policy=UNMASKED).result()
+    join_all(server, data, policy=replace(UNMASKED, allow_hidden_means=True))
     assert [each.clients for each in server.finished().metrics] == [3, 3, 3]
 
 
@@ -192,7 +196,7 @@ def test_with_clipping_a_claim_of_many_records_buys_little(lab):
 
 def test_a_wild_mean_is_tamed_and_leaves_with_its_revoked_site(lab):
     settings = {"partition.clients": 2, "sites.quorum": 1, "evaluate_every": 9, "means.fold": 1}
-    settings["aggregate.clip"] = 100.0  # so that updates need no masks
+    settings |= {"means.kind": "groups", "aggregate.clip": 100.0}  # so nothing needs masks
     server = lab.serve(sites_experiment(settings))
     (honest, _), (wild, _) = scripted_sites(lab, server, {"honest": 100, "wild": 100}).values()
     for site, value in ((honest, 1.0), (wild, 1e5)):

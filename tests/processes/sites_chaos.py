@@ -24,13 +24,14 @@ from support.tap import Steps, Tap
 CLASSES = {"north": [0, 1, 2], "east": [3, 4, 5], "west": [6, 7, 8, 9]}
 FAULTS = ["kill_site", "kill_coordinator", "freeze_site", "freeze_coordinator", "cut", "mute"]
 JOINING = ["hello", "welcome", "description", "schema", "ready"]
+STEPS = [f"{step}{part}" for step in ("", "UPLOAD ", "OPEN ") for part in ("task", "result")]
+# A run makes these sums once, so each of their steps can be struck only at its start, in order.
+ONCE = [f"{kind} {step}" for kind in ("STATISTICS", "MEAN_SUMS") for step in STEPS]
 EACH_ROUND = [
-    f"{kind}{step} {part}"
-    for kind in ("TRAIN", "EVALUATE")
-    for step in ("", " UPLOAD", " OPEN")
-    for part in ("task", "result")
-] + ["model"]
-PHASES = [*JOINING, "MEANS task", "MEANS result", "pool", *EACH_ROUND]
+    "model",
+    *(f"{kind} {step}" for kind in ("TRAIN", "VALIDATE", "EVALUATE") for step in STEPS),
+]
+PHASES = [*JOINING, "pool", *EACH_ROUND]
 # A site whose batches follow the experiment's seed, so that two runs can be compared bit for bit.
 SEEDED_SITE = """
 import fedmix.cli, fedmix_client.client_data
@@ -140,11 +141,12 @@ class Federation:
 
 
 def draw_plan(seed, count, faults=FAULTS):
-    """Every pair of a fault and a phase comes once before any comes again."""
-    rng, plan = random.Random(seed), []
-    pairs = [(fault, phase) for fault in faults for phase in PHASES]
+    """Every phase comes once before any comes again. The first sums are always interrupted."""
+    rng = random.Random(seed)
+    plan = [(rng.choice(["cut", "kill_site", "kill_coordinator"]), step, "west") for step in ONCE]
     while len(plan) < count:
-        plan += [(*pair, rng.choice([*CLASSES])) for pair in rng.sample(pairs, len(pairs))]
+        phases = rng.sample(PHASES, len(PHASES))
+        plan += [(rng.choice(faults), phase, rng.choice([*CLASSES])) for phase in phases]
     return plan[:count]
 
 

@@ -62,7 +62,11 @@ def test_the_default_finds_what_a_linear_model_cannot_and_stops_by_itself(lab, c
     assert len(rounds) == best.round + 30 < 300
     assert best.validation_loss == pytest.approx(min(m.validation_loss for m in rounds), rel=2e-4)
     stored = folder.experiment()
-    assert (stored.model.name, stored.method.name, stored.means.fold) == ("table", "fedmix", "all")
+    assert (stored.model.name, stored.method.name, stored.means.kind) == (
+        "table",
+        "fedmix",
+        "centres",
+    )
     assert sum(line.startswith("Joining ") for line in caplog.messages) == 3
     assert any("Joining paid. On this site's 12 held-out" in line for line in caplog.messages)
 
