@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import load_wine
 
 from fedmix_common.experiment import load_experiment, parse_settings, preset_names
@@ -20,6 +21,11 @@ from support.federation import eventually, model_hash
 pytestmark = pytest.mark.slow
 RELEASE = "6b6c1fa"
 SITES = ["east", "north", "west"]
+SEEDED_SITE = """
+import fedmix.cli, fedmix_client.client_data
+fedmix_client.client_data.SiteData.seed = lambda self: None
+fedmix.cli.main()
+"""
 
 
 class Version:
@@ -27,6 +33,7 @@ class Version:
 
     def __init__(self, source, root):
         self._root, self.started = root, []
+        self.site_program = ("-m", "fedmix")
         packages = [source / part for part in ("", "common", "server", "client")]
         self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, packages))}
 
@@ -73,7 +80,7 @@ def write_wines(root):
         np.savetxt(root / f"{name}.csv", rows[n::3], "%g", ",", header=header, comments="")
 
 
-def federate(version, root, port, rounds, *, invite=False):
+def federate(version, root, port, rounds, *options, invite=False):
     settings = ["data.source=sites", "partition.clients=3", f"rounds={rounds}"]
     places = ["--out=run", "--secrets=keys", f"--listen=127.0.0.1:{port}"]
     (root / "keys/finished").unlink(missing_ok=True)
@@ -83,9 +90,14 @@ def federate(version, root, port, rounds, *, invite=False):
         for name in SITES:
             version.run("invite", "keys", name)
             shutil.copy(root / f"keys/private/invites/{name}.json", root)
+    client = ["client", "--threads=1", *options]
     sites = [
         version.start(
-            "client", f"--invite={name}.json", f"--data={name}.csv", "--threads=1", machine=name
+            *client,
+            f"--invite={name}.json",
+            f"--data={name}.csv",
+            machine=name,
+            program=version.site_program,
         )
         for name in SITES
     ]
@@ -95,7 +107,7 @@ def federate(version, root, port, rounds, *, invite=False):
         {site: (score.accuracy, score.records) for site, score in each.sites.items()}
         for each in RunFolder(root / "run").metrics
     ]
-    return model_hash(root / "run"), scores
+    return RunFolder(root / "run").weights(), scores
 
 
 def test_a_sites_run_opens_and_goes_on_as_the_release_would_have(versions, tmp_path):
@@ -116,14 +128,35 @@ def test_a_sites_run_opens_and_goes_on_as_the_release_would_have(versions, tmp_p
     for stored in ("run", "state", "keys"):
         shutil.rmtree(tmp_path / stored)
         shutil.copytree(tmp_path / f"{stored}.kept", tmp_path / stored)
-    assert federate(new, tmp_path, port, 6) == wanted
+    new.site_program = ("-c", SEEDED_SITE)  # the release drew its batches from the seed
+    weights, scores = federate(new, tmp_path, port, 6, "--min-sites=1")  # for its single means
+    torch.testing.assert_close(weights, wanted[0], rtol=0, atol=1e-5)  # masks round otherwise
+    assert scores == wanted[1]
     assert [sorted(scores) for scores in wanted[1]] == [SITES] * 6
     assert len(list(tmp_path.glob("state/*/fedmix/ledger/*"))) == 3  # no site released again
 
     shutil.rmtree(tmp_path / "run")
     shutil.copytree(tmp_path / "run.kept", tmp_path / "run")
     shutil.rmtree(tmp_path / "state/west")
-    assert sorted(federate(new, tmp_path, port, 4)[1][-1]) == ["east", "north"]
+    line = new.run("identity", "--name=west", machine="west").strip()
+    for name in ("east", "north"):
+        new.run("identity", "--accept", line, machine=name)
+    assert sorted(federate(new, tmp_path, port, 4, "--min-sites=1")[1][-1]) == ["east", "north"]
+
+
+def test_the_releases_ledgers_and_invites_serve_a_new_run_under_masks(versions, tmp_path):
+    old, new = versions
+    write_wines(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    federate(old, tmp_path, port, 1, invite=True)
+    told = RunFolder(tmp_path / "run").schema()
+    shutil.rmtree(tmp_path / "run")
+    federate(new, tmp_path, port, 2, "--min-records=0")
+    summed = RunFolder(tmp_path / "run").schema()
+    shifts = (np.array(summed.mean) - told.mean) / told.std
+    assert 0 < abs(shifts).max() < 0.06 and summed.std == pytest.approx(told.std, rel=0.06)
+    assert len(list(tmp_path.glob("state/*/fedmix/ledger/*"))) == 3
 
 
 FROZEN = """

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedmix_common.data.description import Scale, SiteDescription
 from fedmix_common.data.moments import Moments, as_sums, measured, own_scales, rest_of
-from fedmix_common.data.scaling import own_histograms
+from fedmix_common.data.scaling import own_histograms, pooled_scales
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.statistics_request import StatisticsRequest
 from fedmix_common.data.units import Gap, first_few, gaps_between, way_to_accept
@@ -53,19 +53,8 @@ def answer(
 
 def check_late_units(site: SiteDescription, schema: DataSchema, experiment: Experiment) -> None:
     """For a site that had no part in the run's scaling."""
-    names, own = measured(schema), own_scales(site, schema)
-    if not names:
-        return
-    scales = [*zip(schema.mean, schema.std, strict=True)]
-    if len(scales) == 1:
-        scales *= schema.input_shape[0]
-    if schema.columns:
-        scales = [scales[index] for index in schema.numeric_inputs]
-    if schema.target:
-        scales.append(schema.target)
-    # A constant is given a spread of 1, and an unmeasured input a mean of 0 as well.
-    others = [None if scale[1] == 1 else scale for scale in scales]
-    gaps = list(gaps_between(names, own, others, experiment))
+    scales = own_scales(site, schema), pooled_scales(schema)
+    gaps = list(gaps_between(measured(schema), *scales, experiment))
     if wide := [gap for gap in gaps if gap.is_wide]:
         advice = way_to_accept([gap.column for gap in wide], experiment)
         raise InputError(f"The sites seem to use different units: {first_few(wide)}. {advice}")

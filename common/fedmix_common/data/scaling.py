@@ -73,6 +73,22 @@ def scaled(
     return layout.model_copy(update=changes)
 
 
+def pooled_scales(schema: DataSchema) -> list[Scale | None]:
+    """For each of `measured(schema)`, if it varies and its scale came from records."""
+    scales = [*zip(schema.mean, schema.std, strict=False)]
+    scales *= schema.input_shape[0] if len(scales) == 1 else 1
+    bounds = [schema.bounds] * len(scales)
+    if schema.columns:
+        scales = [scales[index] for index in schema.numeric_inputs]
+        bounds = [column.bounds for column in schema.columns if column.categories is None]
+    if schema.target:
+        scales, bounds = [*scales, schema.target], [*bounds, schema.target_bounds]
+    return [
+        None if scale[1] == 1 or scale == _scale(Moments(0, 0, 0), declared) else scale
+        for scale, declared in zip(scales, bounds, strict=True)
+    ]
+
+
 def _target(layout: DataSchema, total: Moments) -> Scale:
     if not total.records and not layout.target_bounds:
         raise InputError(

@@ -201,9 +201,11 @@ class RunFolder:
         with exclusive(self.path):
             self.check_usable(experiment)
             if not self._has_results():
-                self._write_info(
-                    RunInfo(fingerprint=fingerprint, method=_digest_of_method(experiment))
-                )
+                info = RunInfo(fingerprint=fingerprint, method=_digest_of_method(experiment))
+                is_again = experiment.is_sites_run and self.has_begun()
+                if is_again and self.experiment().partition == experiment.partition:
+                    info.statistics_of = self.info().statistics_of  # they will sum with no others
+                self._write_info(info)
                 self.details.clear()
                 (self.path / _POOL_FILE).unlink(missing_ok=True)
             elif self.info().fingerprint not in (fingerprint, ""):
