@@ -1,11 +1,15 @@
 """What a worker knows of its clients: parts of a benchmark, or one site's own records."""
 
+import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from fedmix_client.means.averaging import Encode
-from fedmix_client.means.sharing import release_means
+from fedmix_client.means.sharing import class_sums, release_means
 from fedmix_client.site.state_store import StateStore
 from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.benchmark import load_benchmark
@@ -36,8 +40,15 @@ class ClientData(ABC):
     def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
         """Of the inputs, or of what `encode` makes of them."""
 
+    def class_sums(self, clients: Sequence[str]) -> dict[str, Tensor]:
+        raise MalformedError("a site adds its class centres under masks only")
+
     def validation(self, client: str) -> Subset:
         raise MalformedError("a benchmark's validation records are the coordinator's")
+
+    def seed(self) -> int | None:
+        """For one task's draws, if they are not to follow the experiment's seed."""
+        return None
 
     def load_state(self, task: pb.Task, sent: Tensors) -> Tensors:
         """What a client kept. In a benchmark it follows the client, through the coordinator."""
@@ -73,6 +84,11 @@ class BenchmarkData(ClientData):
         subset = self.subset(client)
         return release_means(self._experiment, self.schema, client, round_number, subset, encode)
 
+    def class_sums(self, clients: Sequence[str]) -> dict[str, Tensor]:
+        subsets = {client: self.subset(client) for client in clients}
+        records = sum(map(len, self._benchmark.clients.values()))
+        return class_sums(self._experiment, self.schema, subsets, records)
+
 
 class SiteData(ClientData):
     def __init__(
@@ -97,6 +113,10 @@ class SiteData(ClientData):
             return self._site.release_means()
         subset, groups = self._site.grouped, self._site.hidden_groups()
         return release_means(self._experiment, self.schema, client, 0, subset, encode, groups)
+
+    def seed(self) -> int | None:
+        """Secret and fresh, or a round that is trained again could be subtracted exactly."""
+        return secrets.randbits(128)
 
     def load_state(self, task: pb.Task, sent: Tensors) -> Tensors:
         is_repeatable = task.kind == pb.Task.TRAIN  # its own round's state may be there already

@@ -1,6 +1,8 @@
 """A worker's data, model and device, and the tasks that it does with them. Runs on one thread."""
 
+import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +18,7 @@ from fedmix_client.engines.replica import Job, Trained
 from fedmix_client.held_model import HeldModel
 from fedmix_client.means.sharing import noise_pool
 from fedmix_client.plan import WorkerPlan
+from fedmix_client.site.membership import check_federation
 from fedmix_common.cores import available_cores
 from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.records import Means
@@ -26,6 +29,8 @@ from fedmix_common.errors import InputError
 from fedmix_common.evaluation import evaluate
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.auto import choices_for, with_choices
+from fedmix_common.masking.addend import Addend
+from fedmix_common.masking.scores import headline_of, score_addend
 from fedmix_common.methods.base import Method
 from fedmix_common.methods.catalogue import make_method
 from fedmix_common.methods.context import Tensors
@@ -35,6 +40,7 @@ from fedmix_common.models.mix_point import HiddenMixPoint
 from fedmix_common.pretrained import store
 from fedmix_common.pretrained.features import Hardware
 from fedmix_common.seeds import random_for
+from fedmix_common.tasks import Score
 from fedmix_common.tensors.codec import join_groups, pack, split_groups, unpack
 from fedmix_common.tensors.flat import FlatTensors, MalformedError
 from fedmix_common.updates.pipeline import Upload
@@ -42,6 +48,7 @@ from fedmix_common.wire import fedmix_pb2 as pb
 
 if TYPE_CHECKING:
     from fedmix_client.site.site import Site
+    from fedmix_client.site.sums import SiteSums
 
 Payloads = Mapping[str, FlatTensors]
 Answer = tuple[pb.Result, Payloads]
@@ -52,6 +59,7 @@ class TaskRunner:
     _experiment: Experiment  # with the values that suit the data
     _data: ClientData
     _site: "Site"
+    _sums: "SiteSums"
 
     def __init__(self, plan: WorkerPlan, slot: int) -> None:
         self._plan = plan
@@ -73,14 +81,22 @@ class TaskRunner:
         if self._plan.data is None:
             return self.prepare(None)
         from fedmix_client.site.site import Site  # benchmark workers start faster without it
+        from fedmix_client.site.sums import SiteSums
 
         self._made_from = None
+        with tracing_mistakes(self._method_file):
+            check_federation(
+                self._plan.policy, experiment, make_method(experiment, self._method_file)
+            )
+        self._sums = SiteSums(self._plan.policy, experiment, welcome)
         self._site = Site(self._plan.data, self._plan.policy, experiment, self._plan.settings)
-        description = self._site.describe().model_dump_json()
+        description = self._site.describe().public().model_dump_json()
         return pb.WorkerMessage(description=description, marks=self._site.marks(salt))
 
-    def prepare(self, schema: DataSchema | None) -> pb.WorkerMessage:
+    def prepare(self, schema: DataSchema | None, *, is_late: bool = False) -> pb.WorkerMessage:
         experiment, self._agreed = self._told, schema
+        if schema and is_late:
+            self._site.compare_units(schema)
         self._backbone = backbone = schema.backbone if schema else self._backbone
         if backbone and not store.is_kept(backbone.digest):
             return pb.WorkerMessage(wants_backbone=True)
@@ -89,6 +105,7 @@ class TaskRunner:
             hardware = Hardware(self._device, min(self._plan.threads or self._cores, self._cores))
             if schema:
                 self._data = SiteData(experiment, self._site, schema, hardware)
+                self._sums.agree_on(schema)
             else:
                 path = self._plan.benchmark_data
                 self._data = BenchmarkData(experiment, path, backbone, hardware)
@@ -106,6 +123,8 @@ class TaskRunner:
         ready = pb.Ready(
             device=str(self._device), platform=self._platform(), base=self._held.digest
         )
+        if schema:
+            ready.min_records = self._plan.policy.fewest_records
         ready.MergeFrom(self._data.ready)
         return pb.WorkerMessage(ready=ready)
 
@@ -121,6 +140,13 @@ class TaskRunner:
                 raise MalformedError("a site is exactly one client")
             if self._plan.threads is None and self._device.type == "cpu":
                 torch.set_num_threads(max(1, self._cores // max(1, task.host_workers)))
+            match task.kind:
+                case pb.Task.UPLOAD:
+                    return pb.Result(), self._sums.upload(task.roster)
+                case pb.Task.OPEN:
+                    return pb.Result(seed=self._sums.open(task.roster.attempt)), {}
+                case pb.Task.STATISTICS | pb.Task.MEAN_SUMS:
+                    return self._offer(task, payloads, self._addend(task))
         model = self._experiment.model
         is_builtin = not model.is_custom and ":" not in model.name
         is_builtin |= model.is_pretrained and not model.is_tuned
@@ -130,7 +156,7 @@ class TaskRunner:
             match task.kind, "model" in payloads:
                 case pb.Task.TRAIN, True:
                     return self._train(task, payloads, interrupted)
-                case pb.Task.EVALUATE | pb.Task.FINE_TUNE, True:
+                case pb.Task.VALIDATE | pb.Task.EVALUATE | pb.Task.FINE_TUNE, True:
                     return self._score(task, payloads, interrupted)
                 case pb.Task.COMPARE, True:
                     return self._compare(task, payloads, interrupted)
@@ -138,8 +164,21 @@ class TaskRunner:
                     return self._make_means(task)
         raise MalformedError("the task is of an unknown kind, or came without a model")
 
+    def _addend(self, task: pb.Task) -> Addend:
+        """For a sum that needs no model."""
+        if task.kind == pb.Task.STATISTICS:
+            return self._site.statistics(task.request)
+        if self._made_from and re.fullmatch(r"[0-9]{1,15}", task.request):
+            return self._site.centres_addend(int(task.request))
+        raise MalformedError("class centres were asked for too early, or without a record count")
+
+    def _offer(self, task: pb.Task, payloads: Payloads, addend: Addend) -> Answer:
+        return pb.Result(offer=self._sums.offer(task, payloads, addend)), {}
+
     def _train(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
         pipeline = self._held.pipeline
+        if self._plan.data is not None and not pipeline.masking:
+            self._sums.refuse_unmasked("updates")
         upload = Upload(pipeline, payloads["model"], len(task.clients), self._device)
         places = {client: str(index) for index, client in enumerate(task.clients)}
         losses, states, extras = [], {}, {}
@@ -156,7 +195,10 @@ class TaskRunner:
 
         self._engine.train(self._jobs(task, payloads), deliver, interrupted)
         records = sum(len(self._data.subset(client)) for client in task.clients)
-        return pb.Result(records=records, loss=math.fsum(losses) / records), {
+        loss = math.fsum(losses) / records
+        if masking := pipeline.masking:
+            return self._offer(task, payloads, masking.at_worker(upload.packed(), loss, records))
+        return pb.Result(records=records, loss=loss), {
             "update": upload.packed(),
             "state": pack(join_groups(states)),
             "extras": pack(join_groups(extras)),
@@ -164,25 +206,28 @@ class TaskRunner:
 
     def _score(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
         """Each client's model on its own held-out records, after plain fine-tuning if asked."""
-        experiment, sums = self._experiment, {}
-        epochs, parts = experiment.personal.epochs, {"test": self._data.held_out}
-        if task.kind == pb.Task.EVALUATE:
-            epochs, parts["validation"] = 0, self._data.validation
+        data, scores = self._data, dict[str, Score]()
+        epochs = self._experiment.personal.epochs if task.kind == pb.Task.FINE_TUNE else 0
+        records_of = data.validation if task.kind == pb.Task.VALIDATE else data.held_out
 
-        def score(index: int, job: Job, model: torch.nn.Module) -> None:
-            for part, records_of in parts.items():
-                own = evaluate(model, self._data.schema, records_of(job.client))
-                sums[f"{index} {part}"] = own.sums
+        def score(job: Job, model: torch.nn.Module) -> None:
+            scores[job.client] = evaluate(model, data.schema, records_of(job.client))
 
-        for index, job in enumerate(self._jobs(task, payloads)):
+        for job in self._jobs(task, payloads):
             if epochs:
                 train = job.train.model_copy(update={"epochs": epochs, "steps": None})
                 tuning = replace(job, method=Method(), train=train, lr=train.lr)
-                deliver = partial(lambda n, job, done: score(n, job, done.model), index)
-                self._engine.train([tuning], deliver, interrupted)
+                self._engine.train([tuning], lambda job, done: score(job, done.model), interrupted)
             else:
-                score(index, job, self._engine.model_with(job.local))
-        return pb.Result(), {"scores": pack(join_groups(sums))}
+                score(job, self._engine.model_with(job.local))
+        if self._plan.data is None:
+            sums = {str(index): scores[client].sums for index, client in enumerate(task.clients)}
+            return pb.Result(), {"scores": pack(join_groups(sums))}
+        (own,) = scores.values()
+        result, _ = self._offer(task, payloads, score_addend(own))
+        if own.records and task.kind != pb.Task.VALIDATE:
+            result.headline.CopyFrom(headline_of(own.at(*json.loads(task.request or "[null]"))))
+        return result, {}
 
     def _compare(
         self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]
@@ -196,6 +241,10 @@ class TaskRunner:
         return pb.Result(), {}
 
     def _make_means(self, task: pb.Task) -> Answer:
+        if self._experiment.shares_centres:
+            return pb.Result(), {"means": pack(self._data.class_sums(task.clients))}
+        if self._plan.data is not None:
+            self._sums.refuse_unmasked("means")
         made = [self._means(client, task.id.round) for client in task.clients]
         if not (parts := [means for means in made if len(means)]):
             return pb.Result(), {}
@@ -221,6 +270,7 @@ class TaskRunner:
                 state=kept["state"],
                 local=kept["local"],
                 message=messages[str(index)],
+                seed=self._data.seed(),
             )
 
     def _means(self, client: str, round_number: int) -> Means:

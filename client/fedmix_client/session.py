@@ -10,8 +10,15 @@ from typing import TypeVarTuple
 
 import grpc
 
+from fedmix_client.audit_trail import AuditTrail
 from fedmix_client.compute_thread import ComputeThread
-from fedmix_common.errors import FedmixError, RefusedError, WorkerError
+from fedmix_common.errors import (
+    DivergedError,
+    FedmixError,
+    MembershipError,
+    RefusedError,
+    WorkerError,
+)
 from fedmix_common.tensors.flat import FlatTensors, MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_common.wire.channel import PULSE_SECONDS
@@ -29,6 +36,7 @@ Call = grpc.aio.StreamStreamCall[pb.WorkerMessage, pb.CoordinatorMessage]
 Ts = TypeVarTuple("Ts")
 
 _MOST_QUEUED_JOBS = 8  # an honest coordinator waits for each answer
+_ABOUT_DATA = (pb.Task.STATISTICS, pb.Task.MEANS, pb.Task.MEAN_SUMS)
 
 
 class StreamEnded(Exception):
@@ -36,14 +44,16 @@ class StreamEnded(Exception):
 
 
 class Session:
-    def __init__(self, call: Call, hello: pb.Hello, thread: ComputeThread) -> None:
+    def __init__(
+        self, call: Call, hello: pb.Hello, thread: ComputeThread, trail: AuditTrail
+    ) -> None:
         self.was_welcomed = False
         self.last_task: tuple[int, int] | None = None  # its round and kind
         self.seconds_at_rest = 0.0  # idle or computing, with the coordinator alive
         self._call = call
         self._writing = asyncio.Lock()
         self._hello = hello
-        self._thread = thread
+        self._thread, self._trail = thread, trail
         self._jobs: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
         self._payloads: dict[str, FlatTensors] = {}
         self._backbones: asyncio.Queue[FlatTensors] = asyncio.Queue()
@@ -74,9 +84,11 @@ class Session:
                     self.was_welcomed = True
                     self._hello.slot = message.welcome.slot
                     log.info("Joined as %s.", printable(message.welcome.name, 80))
+                    self._trail.joined(printable(message.welcome.name, 80))
                     self._queue(self._set_up, partial(self._thread.greet, message.welcome))
                 case "schema" if self.was_welcomed and self._hello.site_key:
-                    self._queue(self._set_up, partial(self._thread.prepare, message.schema))
+                    prepare = partial(self._thread.prepare, message.schema, message.is_late)
+                    self._queue(self._set_up, prepare)
                 case "payload":
                     await self._receive(message.payload, message.chunk)
                 case "task" if self.was_welcomed:
@@ -122,11 +134,11 @@ class Session:
         try:
             answer = await step()
             if answer.wants_backbone:
-                await self._write(answer)
+                await self._send(answer)
                 answer = await self._thread.go_on_with(await self._backbones.get())
-            await self._write(answer)
+            await self._send(answer)
         except Exception as error:
-            await self._write(pb.WorkerMessage(failure=self._failure(error, about_data=True)))
+            await self._send(pb.WorkerMessage(failure=self._failure(error, about_data=True)))
             raise
 
     async def _do(
@@ -135,9 +147,9 @@ class Session:
         try:
             result, payloads = await self._thread.do(task, held, withdrawn.is_set)
         except Exception as error:
-            failure = self._failure(error, about_data=task.kind == pb.Task.MEANS)
+            failure = self._failure(error, about_data=task.kind in _ABOUT_DATA)
             failure.id.CopyFrom(task.id)
-            await self._write(pb.WorkerMessage(failure=failure))
+            await self._send(pb.WorkerMessage(failure=failure), task)
             if isinstance(error, RefusedError):  # only the site's owner can settle it
                 raise
             if not withdrawn.is_set():
@@ -147,7 +159,7 @@ class Session:
             result.id.CopyFrom(task.id)
             filled = {name: flat for name, flat in payloads.items() if len(flat.buffer)}
             result.payloads.extend(header_of(name, flat.layout) for name, flat in filled.items())
-            await self._write_all(messages_of(pb.WorkerMessage(result=result), *filled.values()))
+            await self._send(pb.WorkerMessage(result=result), task, filled)
         finally:
             withdrawn.set()
             self._withdrawn.pop(task.id.attempt, None)
@@ -155,8 +167,11 @@ class Session:
     def _failure(self, error: Exception, *, about_data: bool) -> pb.Failure:
         code = error.exit_code if isinstance(error, FedmixError) else WorkerError.exit_code
         words = _words(error)
-        if about_data and self._hello.site_key:  # such errors quote file names, rows and values
-            words = "the site cannot go on with its data or settings, and its own log says why."
+        if self._hello.site_key and not isinstance(error, MembershipError):
+            if about_data:  # such errors quote file names, rows and values
+                words = "the site cannot go on with its data or settings, and its own log says why."
+            elif isinstance(error, DivergedError):  # and these a loss
+                words = "its training diverged, and its own log says how."
         return pb.Failure(message=printable(words), exit_code=code)
 
     async def _read(self) -> pb.CoordinatorMessage:
@@ -164,6 +179,20 @@ class Session:
         if not isinstance(message, pb.CoordinatorMessage):
             raise StreamEnded
         return message
+
+    async def _send(
+        self,
+        message: pb.WorkerMessage,
+        task: pb.Task | None = None,
+        payloads: dict[str, FlatTensors] | None = None,
+    ) -> None:
+        """All but the greeting and pulses goes this way, so nothing leaves a site unrecorded."""
+        payloads = payloads or {}
+        if self._trail.is_kept and payloads:  # whose hash takes a while
+            await asyncio.to_thread(self._trail.sending, message, task, payloads)
+        elif self._trail.is_kept:
+            self._trail.sending(message, task, payloads)
+        await self._write_all(messages_of(message, *payloads.values()))
 
     async def _write(self, message: pb.WorkerMessage) -> None:
         await self._write_all([message])

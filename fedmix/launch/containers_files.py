@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 from fedmix.launch.containers_plan import GIVEN, ContainersPlan
+from fedmix_client.site.peers import read_peers
 from fedmix_common.errors import InputError
 from fedmix_common.storage import state_dir
 
@@ -13,6 +14,9 @@ Files = dict[Path, bytes]  # by where each goes
 
 def given_files(plan: ContainersPlan) -> Files:
     files = {GIVEN / "invite.json": plan.worker.invite.read_bytes()}
+    if peers := plan.worker.policy.peers:
+        read_peers(Path(peers))  # so that a mistake shows here, and not in a container's log
+        files[GIVEN / "peers"] = Path(peers).read_bytes()
     for role, file in plan.user_files.items():
         if not file.path.is_file():
             raise InputError(f"{file.path} does not exist.")
@@ -23,7 +27,7 @@ def given_files(plan: ContainersPlan) -> Files:
 def site_state_files() -> Files:
     """What this user's sites have released outside containers. A coordinator's keys stay here."""
     state = state_dir()
-    files = [*state.glob("site-secret"), *state.glob("ledger/*")]
+    files = [*state.glob("site-secret"), *state.glob("peers"), *state.glob("ledger/*")]
     return {Path("/state/fedmix", file.relative_to(state)): file.read_bytes() for file in files}
 
 

@@ -16,13 +16,12 @@ from fedmix.inspection import inspect_benchmark, inspect_site
 from fedmix_client.means.privacy import gaussian_sigma
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.site import Site
-from fedmix_common.data.agreement import agree
 from fedmix_common.data.files import read_labelled, read_unlabelled
 from fedmix_common.data.files.raw_dataset import Request
 from fedmix_common.data.files.sources import read_dataset
-from fedmix_common.data.units import check_late_units, check_units
 from fedmix_common.errors import InputError, RefusedError
 from support.own_data import on_one_machine, prepared, sites_experiment, write_columns
+from support.statistics import summed_schema
 
 REGRESSION = {"data.task": "regression"}
 PRICE = {**REGRESSION, "data.label": "price"}
@@ -110,7 +109,7 @@ def test_every_reader_gives_the_numbers_and_suggests_regression(tmp_path, write)
     source = write(tmp_path / "data")
     site, schema = prepared(source, REGRESSION)
     y = site.train.records.y
-    assert (schema.classes, y.dtype, site.release_means().y.shape) == ((), torch.float32, (1, 1))
+    assert (schema.classes, y.dtype, site.centres()[1].y.shape) == ((), torch.float32, (1,))
     np.testing.assert_allclose(own_units(y, schema), Y, 1e-5)
     with pytest.raises(InputError, match=r"--set data\.task=regression|which column is the label"):
         read(source, {})
@@ -169,7 +168,7 @@ def test_uneven_partitions_go_by_deciles(tmp_path, kind):
 
 
 def test_one_machine_scales_by_its_training_labels_and_reads_later_files_alike(tmp_path):
-    settings = PRICE | {"stopping.holdout": 0, "data.validation": 0.25}
+    settings = PRICE | {"stopping.holdout": 0, "data.validation": 0.25, "means.kind": "groups"}
     experiment, benchmark = on_one_machine(houses(tmp_path / "a.csv"), settings)
     schema, y = benchmark.schema, benchmark.test.records.y
     assert len(benchmark.test) == 80
@@ -192,13 +191,13 @@ def test_sites_pool_the_labels_scale_and_notice_other_units(tmp_path):
         prepared(houses(tmp_path / f"{n}.csv", prices, AREAS + n), PRICE)
         for n, prices in enumerate([PRICES, PRICES + 200, PRICES * 100])
     )
-    schema = agree({"a": a.describe(), "b": b.describe()}, experiment)
+    schema = summed_schema({"a": a, "b": b}, experiment)
     both = np.concatenate([PRICES, PRICES + 200])
     assert schema.target == pytest.approx((both.mean(), both.std()), rel=0.08)
-    with pytest.raises(InputError, match="'price' at 'cents' is about"):
-        check_units({"a": a.describe(), "cents": cents.describe()}, experiment)
-    with pytest.raises(InputError, match="'price' at 'cents' is about"):
-        check_late_units("cents", cents.describe(), first, experiment)
+    with pytest.raises(InputError, match="'price' is unlike"):
+        summed_schema({"a": a, "cents": cents}, experiment)
+    with pytest.raises(InputError, match="'price' here is about"):
+        cents.compare_units(first)
 
 
 @pytest.mark.parametrize("grouping", ["random", "class"])

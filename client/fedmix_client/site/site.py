@@ -7,32 +7,38 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
+from fedmix_client.means.centres import Centres
 from fedmix_client.means.sharing import with_noise
+from fedmix_client.site.consent import check_means
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release
 from fedmix_client.site.releases import Releases
 from fedmix_client.site.schema_check import check_fit
+from fedmix_client.site.statistics import answer, check_late_units
 from fedmix_client.site.terms import (
     Terms,
-    budget_for,
-    check_grouping,
     check_hidden_means,
 )
 from fedmix_common.data.backbone import Backbone
+from fedmix_common.data.class_sums import SumsFormat
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files import DataSource
 from fedmix_common.data.files.raw_dataset import Array, Request
 from fedmix_common.data.files.reading import with_reading_keys
 from fedmix_common.data.files.sources import read_dataset
 from fedmix_common.data.holdout import MAX_VALIDATION, apart_from
+from fedmix_common.data.moments import own_scales
 from fedmix_common.data.names import absent, listed
 from fedmix_common.data.records import Means, Records, Subset
 from fedmix_common.data.schema import DataSchema
+from fedmix_common.data.statistics_request import StatisticsRequest
 from fedmix_common.data.windows import WINDOW
-from fedmix_common.errors import InputError
+from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment import Experiment
+from fedmix_common.masking.addend import Addend
 from fedmix_common.pretrained.features import Hardware
 from fedmix_common.tasks import task_of
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -65,14 +71,12 @@ class Site:
             keys = with_reading_keys(experiment.data.model_copy(update={"sheet": None}), settings)
             experiment = experiment.model_copy(update={"data": keys})
         self._policy, self._experiment = policy, experiment
-        budget = budget_for(policy, experiment)
-        if experiment.shares_means:
-            check_grouping(experiment, budget)
-            if experiment.method.layer:
-                check_hidden_means(policy, budget)
+        consents = check_means(policy, experiment)
         self._dataset = dataset = read_dataset(data, Request.of(experiment.data))
         path = str(Path(data).expanduser().resolve()) if isinstance(data, Path | str) else None
         self._releases = Releases(dataset, path, policy, experiment, dry=dry)
+        for consent in consents:
+            self._releases.note_consent(consent)
 
     @property
     def terms(self) -> Terms:
@@ -80,6 +84,7 @@ class Site:
         return self._releases.entry.terms
 
     def describe(self) -> SiteDescription:
+        """Only its `public` part is sent as it is."""
         photos = self._dataset.inputs.photos  # a ledger from 0.1.0 does not say
         return self._releases.entry.description.model_copy(update={"photos": photos})
 
@@ -89,6 +94,26 @@ class Site:
 
     def marks(self, salt: str) -> pb.Marks:
         return self._releases.marks(salt)
+
+    def statistics(self, request: str) -> Addend:
+        """What the site adds to a sum of statistics. With none, it is no member."""
+        try:
+            asked = StatisticsRequest.model_validate_json(request)
+        except ValidationError:
+            raise RefusedError("The coordinator's request for statistics is malformed.") from None
+        site, releases = self.describe(), self._releases
+        check_fit(site, asked.layout, self._experiment.data)
+        arrays = answer(asked, site, self._experiment, releases.random)
+        return Addend(
+            {name: torch.from_numpy(array).long() for name, array in arrays.items()},
+            site.records if any(own_scales(site, asked.layout)) else 0,
+            lambda members: releases.check_members("statistics", [m.identity for m in members]),
+            lambda members: releases.note_members("statistics", [m.identity for m in members]),
+        )
+
+    def compare_units(self, schema: DataSchema) -> None:
+        check_fit(self.describe(), schema, self._experiment.data)
+        check_late_units(self.describe(), schema, self._experiment)
 
     def prepare(self, schema: DataSchema, hardware: Hardware | None = None) -> None:
         check_fit(self.describe(), schema, self._experiment.data)
@@ -114,10 +139,31 @@ class Site:
         self._schema = schema
         self._releases.join()
 
+    def centres(self) -> tuple[DataSchema, Centres] | None:
+        """The class centres in the site's own layout, if the experiment asks for them."""
+        if not self._experiment.shares_centres or self._is_below_cutoff():
+            return None
+        return self._releases.centres("signed" if self._experiment.means.rehearse else "noisy")
+
+    def centres_addend(self, records: int) -> Addend:
+        """`records` are those of all sites, as the coordinator tells."""
+        releases, schema = self._releases, self._schema
+        form = SumsFormat.of(self._experiment, schema, records)
+        total, what = form.zeros(), "signed sums" if form.rows else "class centres"
+        if own := self.centres():
+            layout, centres = own
+            centres.add_to(total, form, layout, schema, releases.random_of_entry("rows"))
+        return Addend(
+            total,
+            self.describe().records if total["counts"].any() else 0,
+            lambda members: releases.check_members(what, [each.identity for each in members]),
+            lambda members: releases.note_members(what, [each.identity for each in members]),
+        )
+
     def release(self) -> Release | None:
-        """The means in the site's own terms, if the experiment asks for them."""
+        """The means of groups in the site's own terms, if the experiment asks for them."""
         experiment = self._experiment
-        if not experiment.shares_means or experiment.method.layer or self._is_below_cutoff():
+        if not experiment.shares_groups or experiment.method.layer or self._is_below_cutoff():
             return None
         return self._releases.release()
 

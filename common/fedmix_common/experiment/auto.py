@@ -61,6 +61,7 @@ def _for_vectors(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]
         # FedMix scales the inputs by 1 - lam, which would move the edges that the model learns.
         "method.lam": 0.005,
         "sites.compare": not schema.backbone,
+        "means.rehearse_centres": 0.0,  # in ten steps a client forgets no class
     }
     if schema.backbone and all(column.is_text for column in schema.columns):
         values["train.weight_decay"] = _HEAD_DECAY / (schema.records or 10_000)

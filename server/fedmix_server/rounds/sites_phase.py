@@ -1,9 +1,10 @@
 """A phase of a sites run."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from fedmix_common.errors import FedmixError
+from fedmix_common.masking.roster import records_hiding
 from fedmix_server.rounds.phase import Phase, listed
 from fedmix_server.rounds.start import way_on
 from fedmix_server.workers.registry import Attempt, Kind, WorkerRegistry
@@ -37,21 +38,39 @@ class SitesPhase(Phase):
         self._deadline = deadline
         self._expected = expected
         self._most = max(len(records), self._quorum)
+        self._is_raised = False
         self._tries: Counter[str] = Counter()
         self._retry_at: dict[str, float] = {}
 
     def fail(self, attempt: Attempt, error: FedmixError) -> None:
         super().fail(attempt, error)
-        site = attempt.worker
-        self._retry_at[site] = self.registry.clock() + min(2 ** self._tries[site], _LONGEST_PAUSE)
-        self._tries[site] += 1
+        self._rest(attempt.worker)
+
+    def withdraw(self, site: str, error: FedmixError | None) -> None:
+        del self.done[site]
+        if error:
+            self.failures[site] = error
+            self._rest(site)
+
+    def start_again(self, only: Collection[str] | None = None) -> None:
+        super().start_again()
+        self._opened = self.registry.clock()
+        if only is not None:
+            self.records = {site: self.records[site] for site in only}
+            self._needs_all, self._quorum, self._most = True, len(only), len(only)
+
+    def patience(self) -> float | None:
+        return self._deadline if len(self.done) > self._quorum else None
 
     def obstacle(self) -> str | None:
         awaited = self._awaited()
         if len(self.done) >= self._quorum and (
             len(self.done) >= self._most or self._is_late() or not awaited
         ):
-            return None
+            if len(self.done) >= self._expected or not self._lacks_records():
+                return None
+            self._quorum = len(self.done) + 1  # or its sites would refuse the sum, and stop
+            self._most, self._is_raised = max(self._most, self._quorum), True
         absent = self.records.keys() - self.done.keys() - self.registry.ready.keys()
         if self._needs_all and (absent := absent - self.registry.preparing):
             where = f"{listed(absent)} to return for {self._title().lower()}"
@@ -68,6 +87,8 @@ class SitesPhase(Phase):
             advice = way_on(self._expected - len(rest))
             return f"{listed(rest)} to try {self._title().lower()} again{advice}"
         failed = f", and {listed(self.failures)} will try again" if self.failures else ""
+        if self._is_raised:
+            return f"another site: those here have too few records for --min-records{failed}"
         return f"another site: {len(self.done)} of a quorum of {self._quorum} have answered{failed}"
 
     def _plan(self) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -84,6 +105,10 @@ class SitesPhase(Phase):
             self.records[site] = self.registry.ready[site]  # it may have come back with other data
             yield site, (site,)
 
+    def _rest(self, site: str) -> None:
+        self._retry_at[site] = self.registry.clock() + min(2 ** self._tries[site], _LONGEST_PAUSE)
+        self._tries[site] += 1
+
     def _awaited(self) -> set[str]:
         awaited = (self.records.keys() & self.registry.ready.keys()) - {*self.done, *self.failures}
         if self.registry.clock() - self._opened < _STOP_SECONDS:
@@ -91,6 +116,13 @@ class SitesPhase(Phase):
         return awaited - {
             site for site, task in self.registry.running.items() if not self.wants(task)
         }
+
+    def _lacks_records(self) -> bool:
+        records, present = {site: self.records[site] for site in self.done}, self.registry.present
+        return self.kind == "train" and any(
+            site in present and records_hiding(site, records) < present[site].min_records
+            for site in records
+        )
 
     def _is_late(self) -> bool:
         return self.registry.clock() - self._opened >= self._deadline

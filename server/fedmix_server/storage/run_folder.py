@@ -38,9 +38,11 @@ from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog, RoundMetrics
 REPORT_FILE = "report.html"
 _MODEL_FILE = "model.safetensors"
 _BASE_FILE = "base.safetensors"
+_POOL_FILE = "pool.safetensors"
 _BACKBONE, _HEAD = "backbone", "head"
 _OWN_NAMES = (
     _BACKBONE,
+    _POOL_FILE,
     _BASE_FILE,
     PARTITION_FILE,
     EXPERIMENT_FILE,
@@ -72,6 +74,7 @@ class RunInfo(RunHeader):
     local: list[str] = Field([])  # those of them that each client has its own values of
     delivered_round: int | None = None  # whose model is in model.safetensors
     sites: dict[str, SiteEntry] = Field({})
+    statistics_of: list[str] = Field([])  # the sites whose statistics have been summed
 
 
 class RunFolder:
@@ -153,6 +156,16 @@ class RunFolder:
             write_atomically(self.path / _BASE_FILE, safetensors.torch.save(unpack(base)))
         self.update(base=base.digest() if base.layout else "", local=sorted(local))
 
+    def pool(self) -> dict[str, Tensor] | None:
+        """The class centres of a sites run. Without the file, sites are asked again."""
+        with suppress(OSError, safetensors.SafetensorError):
+            return safetensors.torch.load((self.path / _POOL_FILE).read_bytes())
+        return None
+
+    def save_pool(self, pool: dict[str, Tensor]) -> None:
+        content = safetensors.torch.save({name: own.contiguous() for name, own in pool.items()})
+        write_atomically(self.path / _POOL_FILE, content, secret=True)
+
     def save_model(self, state: GlobalState) -> None:
         weights = unpack(self.base()) | unpack(state.delivered)
         write_atomically(self._model, safetensors.torch.save(weights))
@@ -209,10 +222,13 @@ class RunFolder:
         with exclusive(self.path):
             self.check_usable(experiment)
             if not self._has_results():
-                self._write_info(
-                    RunInfo(fingerprint=fingerprint, method=_digest_of_method(experiment))
-                )
+                info = RunInfo(fingerprint=fingerprint, method=_digest_of_method(experiment))
+                is_again = experiment.is_sites_run and self.has_begun()
+                if is_again and self.experiment().partition == experiment.partition:
+                    info.statistics_of = self.info().statistics_of  # they will sum with no others
+                self._write_info(info)
                 self.details.clear()
+                (self.path / _POOL_FILE).unlink(missing_ok=True)
             elif self.info().fingerprint not in (fingerprint, ""):
                 what = f"test set {experiment.data.path}" if experiment.is_sites_run else "data"
                 raise ConflictError(

@@ -13,6 +13,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
+from fedmix_common.audit import AuditLog
 from fedmix_common.errors import ConflictError, FedmixError, RefusedError
 from fedmix_common.tensors.flat import FlatTensors, Layout
 from fedmix_common.wire import fedmix_pb2 as pb
@@ -42,14 +43,15 @@ class _Delivery:
 
 
 class Dispatcher:
-    def __init__(self, run_id: str, secrets: Secrets, executor: Executor) -> None:
+    def __init__(self, run_id: str, secrets: Secrets, executor: Executor, audit: AuditLog) -> None:
+        self.audit = audit
         self._secrets = secrets
         self.registry = WorkerRegistry(time.monotonic)
         self.farewell: pb.CoordinatorMessage | None = None  # set once the run is over
         self.revoked: set[str] = set()  # sites whose invites have ended
         self.waiting_for: str | None = None
         self.meter = Meter()
-        self._run_id = run_id
+        self.run_id = run_id
         self._executor = executor
         self._phase: Phase | None = None
         self._collector: Collector | None = None
@@ -79,10 +81,13 @@ class Dispatcher:
 
     def leave(self, worker: Worker) -> None:
         if worker in self.registry:
+            self.audit.record("left", site=worker.name)
             self.registry.leave(worker.name)
             self.notify()
 
-    def dismiss(self, worker: Worker, error: FedmixError) -> None:
+    def dismiss(self, worker: Worker, error: FedmixError, *, is_own_doing: bool = False) -> None:
+        who = {"by" if is_own_doing else "site": worker.name}
+        self.audit.record("refused", **who, reason=str(error))
         worker.send(finish_message(error))
         self.leave(worker)
 
@@ -123,6 +128,8 @@ class Dispatcher:
         self.fail(attempt, type(error)(f"its {product} was rejected: {error}."))
 
     def fail(self, attempt: Attempt, error: FedmixError) -> None:
+        if isinstance(error, RefusedError):
+            self.audit.record("refused", by=attempt.worker, round=attempt.round, reason=str(error))
         if self._phase and self._wants(attempt):
             log.warning("%s, round %d: %s", attempt.worker, attempt.round, error)
             self._phase.fail(attempt, error)
@@ -153,20 +160,28 @@ class Dispatcher:
         collector: Collector,
         payloads: Sequence[Payload],
         own: OwnPayloads = lambda clients: [],
+        *,
+        details: pb.Task | None = None,
+        timed_as: str | None = None,
     ) -> None:
-        """Run a phase until it closes. Its results end up in `collector`."""
+        """Run a phase until it closes. Its results end up in `collector`.
+
+        `details` has the fields that all of its tasks have in common.
+        """
 
         def step() -> str | None:
             if phase.obstacle() is None:
                 return None
             self._cancel_unwanted()
             for attempt in phase.assign():
-                self._send_task(attempt, [*payloads, *own(attempt.clients)])
+                self._send_task(attempt, [*payloads, *own(attempt.clients)], details)
             return phase.obstacle()
 
+        if self.audit.path and payloads:
+            await self.compute(lambda: [payload.sha256 for payload in payloads])
         self._phase, self._collector = phase, collector
         try:
-            with self.meter.timing(phase.kind):
+            with self.meter.timing(timed_as or phase.kind):
                 await self.wait_for(step)
         finally:
             self._phase = self._collector = None
@@ -198,10 +213,15 @@ class Dispatcher:
         self.registry.release(attempt)
         self.notify()
 
-    def _send_task(self, attempt: Attempt, payloads: Sequence[Payload]) -> None:
+    def _send_task(
+        self, attempt: Attempt, payloads: Sequence[Payload], details: pb.Task | None
+    ) -> None:
         worker = self.registry.present[attempt.worker]
         for payload in payloads:
-            self.meter.count(payload.name, worker.send_payload(payload))
+            self.meter.count(payload.name, size := worker.send_payload(payload))
+            if size and self.audit.path:
+                audit = self.audit.about(site=worker.name, round=attempt.round)
+                audit.record("sent", what=payload.name, bytes=size, sha256=payload.sha256)
         task = pb.Task(
             id=self._task_id(attempt),
             kind=KINDS[attempt.kind].code,
@@ -210,6 +230,8 @@ class Dispatcher:
             payloads=[payload.name for payload in payloads],
             base=next((payload.id for payload in payloads if payload.name == "base"), ""),
         )
+        if details:
+            task.MergeFrom(details)
         worker.send(pb.CoordinatorMessage(task=task))
 
     def _cancel_unwanted(self) -> None:
@@ -230,4 +252,4 @@ class Dispatcher:
                 self.dismiss(worker, RefusedError("This invite has ended. Ask for a new one."))
 
     def _task_id(self, attempt: Attempt) -> pb.TaskId:
-        return pb.TaskId(run=self._run_id, round=attempt.round, attempt=attempt.number)
+        return pb.TaskId(run=self.run_id, round=attempt.round, attempt=attempt.number)
