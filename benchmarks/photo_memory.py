@@ -55,7 +55,9 @@ def peak_of_a_site(photos, model, folder):
     )
     while not (invite := folder / "keys/invite.json").exists() and server.poll() is None:
         time.sleep(0.1)
-    site = subprocess.Popen([*FEDMIX, "client", "--invite", invite, "--data", photos], **quiet)
+    site = subprocess.Popen(
+        [*FEDMIX, "client", "--invite", invite, "--data", photos, "--min-sites", "1"], **quiet
+    )
     _, status, usage = os.wait4(site.pid, 0)
     if status or server.wait():
         server.terminate()

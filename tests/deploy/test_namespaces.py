@@ -106,7 +106,7 @@ def test_sites_get_a_pretrained_model_from_the_coordinator_alone(tmp_path):
             data = write_messages(tmp_path / f"{name}.csv", [topic], 150)
             client = [*FEDMIX, "client", "--invite", secrets / "invite.json", "--data", data]
             homes = dict.fromkeys(["XDG_STATE_HOME", "XDG_CACHE_HOME"], str(tmp_path / name))
-            words = [*inside(site), *client, "--name", name]
+            words = [*inside(site), *client, "--name", name, "--min-records", "0"]
             processes.append(stack.enter_context(started(*words, env=os.environ | homes)))
 
         assert [process.wait(400) for process in reversed(processes)] == [0] * 4
