@@ -1,6 +1,7 @@
 """Adding masks and uploads to words."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -21,11 +22,12 @@ def keystream(key: bytes, counter: bytes = bytes(_CIPHER_BLOCK)) -> CipherContex
 def apply_masks(words: FlatTensors, masks: Iterable[tuple[bytes, int]]) -> None:
     """Add or subtract each key's mask, by its sign."""
     streams = [(keystream(key), sign) for key, sign in masks]
-    mask = np.empty(_BLOCK_BYTES + _CIPHER_BLOCK, np.uint8)
+    room = np.empty(_BLOCK_BYTES + _CIPHER_BLOCK, np.uint8)
     for spec, block in _blocks(words):
+        zeros, mask = _ZEROS[: block.nbytes], room[: block.nbytes].view(spec.dtype)
         for stream, sign in streams:
-            stream.update_into(_ZEROS[: len(block)], mask.data)
-            _add(spec, block, mask[: len(block)], sign)
+            stream.update_into(zeros, room.data)
+            _add(spec, block, mask, sign)
 
 
 def add_words(total: FlatTensors, words: FlatTensors) -> None:
@@ -33,18 +35,18 @@ def add_words(total: FlatTensors, words: FlatTensors) -> None:
         _add(spec, block, other, 1)
 
 
-def _blocks(words: FlatTensors) -> Iterator[tuple[Spec, NDArray[np.uint8]]]:
+def _blocks(words: FlatTensors) -> Iterator[tuple[Spec, NDArray[Any]]]:
     rest = words.buffer
     for spec in words.layout:
         run, rest = rest[: spec.nbytes], rest[spec.nbytes :]
         for start in range(0, len(run), _BLOCK_BYTES):
-            yield spec, run[start : start + _BLOCK_BYTES]
+            yield spec, run[start : start + _BLOCK_BYTES].view(spec.dtype)
 
 
-def _add(spec: Spec, block: NDArray[np.uint8], other: NDArray[np.uint8], sign: int) -> None:
+def _add(spec: Spec, block: NDArray[Any], other: NDArray[Any], sign: int) -> None:
     if spec.name == "long":  # as one number: whatever a mask carries into the next word cancels too
         total = int.from_bytes(block.data, "little") + sign * int.from_bytes(other.data, "little")
-        block.data[:] = total.to_bytes(len(block) + 1, "little", signed=True)[:-1]
+        content = total.to_bytes(block.nbytes + 1, "little", signed=True)[:-1]
+        block[:] = np.frombuffer(content, block.dtype)
     else:
-        words = block.view(spec.dtype)
-        (np.add if sign > 0 else np.subtract)(words, other.view(spec.dtype), out=words)
+        (np.add if sign > 0 else np.subtract)(block, other, block)

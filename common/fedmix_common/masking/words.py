@@ -69,7 +69,8 @@ class Words:
 
     def encode(self, tensors: Mapping[str, Tensor], share: float = 1.0) -> FlatTensors:
         """Of tensors that fit. Nothing is ever clipped."""
-        flat = self.zeros()
+        flat = FlatTensors.empty(self.layout)
+        unpack(flat)[CHECK.name].zero_()
         for spec, word, place in self._places(flat):
             values, scale = tensors[spec.name].flatten(), share * word.steps
             if word.run == "long":
@@ -99,11 +100,6 @@ class Words:
                 tensor = (place + steps // 2) // steps
             tensors[spec.name] = tensor.view(spec.shape)
         return tensors
-
-    def zeros(self) -> FlatTensors:
-        flat = FlatTensors.empty(self.layout)
-        flat.buffer.fill(0)
-        return flat
 
     def _places(self, flat: FlatTensors) -> Iterator[tuple[Spec, Word, Tensor]]:
         rest = unpack(flat)
