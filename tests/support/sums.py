@@ -1,5 +1,7 @@
 """Sites' halves of a masked sum, with the test as their coordinator."""
 
+from dataclasses import replace
+
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.sums import SiteSums
 from fedmix_common.masking.roster import words_for
@@ -15,7 +17,7 @@ EXPERIMENT = sites_experiment({"partition.clients": MOST_SITES})
 
 def site(name, policy=None, experiment="", method=""):
     welcome = pb.Welcome(name=name, experiment=experiment, method=method)
-    return SiteSums(policy or SitePolicy(), EXPERIMENT, welcome)
+    return SiteSums(replace(policy or SitePolicy(), min_records=0), EXPERIMENT, welcome)
 
 
 def task(run="run", number=1, kind=pb.Task.TRAIN, **fields):
