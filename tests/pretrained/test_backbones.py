@@ -70,6 +70,28 @@ def test_text_features_are_the_mean_of_the_models_states(tmp_path, caplog, kind,
     assert "1 of the 5 texts in column 'text' are longer than the 24 tokens" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "card, lost\nloan; rate\ncash\nmy pin\nhelp\n"),
+        ("a.txt", "\ufeffcard, lost\r\nloan; rate\r\ncash\r\nmy pin\r\nhelp\r\n\r\n \r\n"),
+        ("a.txt", "Text\tn\ncard, lost\t1\nloan; rate\t2\ncash\t3\nmy pin\t4\nhelp\t5\n"),
+        ("a.csv", 'text\n"card, lost"\nloan; rate\ncash\nmy pin\nhelp\n'),
+        ("a.csv", 'text\ncard, lost\n"loan; rate"\ncash\nmy pin\nhelp\n'),
+    ],
+)
+def test_texts_to_predict_are_read_however_they_were_saved(tmp_path, bert, name, content):
+    experiment, schema = load(write_messages(tmp_path / "train.csv"), bert)
+    (tmp_path / name).write_bytes(content.encode())
+    dataset, _ = read_unlabelled(tmp_path / name, experiment.data, schema)
+    assert dataset.inputs.prose("text") == ["card, lost", "loan; rate", "cash", "my pin", "help"]
+
+
+def test_a_head_keeps_few_records_from_training(tmp_path, bert):
+    experiment, _ = load(path := write_messages(tmp_path / "a.csv", count=8000), bert)
+    assert 495 <= len(load_benchmark(experiment, path, Backbones(experiment)).validation) <= 500
+
+
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_images_get_the_models_own_size_crop_and_scaling(tmp_path, vit, mode):
     from transformers import AutoImageProcessor, AutoModel

@@ -29,7 +29,7 @@ from fedmix_common.data.files import DataSource
 from fedmix_common.data.files.raw_dataset import Array, Request
 from fedmix_common.data.files.reading import with_reading_keys
 from fedmix_common.data.files.sources import read_dataset
-from fedmix_common.data.holdout import MAX_VALIDATION, apart_from
+from fedmix_common.data.holdout import MAX_VALIDATION, apart_from, validation_share
 from fedmix_common.data.moments import own_scales
 from fedmix_common.data.names import absent, listed
 from fedmix_common.data.records import Means, Records, Subset
@@ -128,7 +128,7 @@ class Site:
             )
         # The sizes are sent. If they followed the schema, a coordinator could guess at unnamed
         # classes and count them. So other records stand in, and only named classes are scored.
-        train, validation = self._validation_split(train)
+        train, validation = self._validation_split(train, schema)
         train, test = np.resize(train[y[train] >= 0], len(train)), self._scored(test)
         y = self._targets(schema)
         records = Records(torch.from_numpy(self._releases.stored(schema)), torch.from_numpy(y))
@@ -223,9 +223,10 @@ class Site:
             return scored[:0]
         return scored
 
-    def _validation_split(self, train: Array) -> tuple[Array, Array]:
+    def _validation_split(self, train: Array, schema: DataSchema) -> tuple[Array, Array]:
         """Any two validation sets differ by a multiple of the floor, so none shows one record."""
-        floor, wanted = self.terms.floor, self._experiment.stopping.holdout * len(train)
+        share = validation_share(self._experiment.stopping.holdout, schema, schema.records or 1)
+        floor, wanted = self.terms.floor, share * len(train)
         named = train[self._is_named()[train]]
         most = min(MAX_VALIDATION, len(named) // 2)
         count = floor * min(round(wanted / floor), most // floor) if wanted >= floor else 0

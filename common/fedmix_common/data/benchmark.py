@@ -11,7 +11,13 @@ import torch
 from numpy.random import Generator
 
 from fedmix_common.data.corpus import Corpus, listed_rows
-from fedmix_common.data.holdout import MAX_VALIDATION, apart_from, around_listed, hold_out
+from fedmix_common.data.holdout import (
+    MAX_VALIDATION,
+    apart_from,
+    around_listed,
+    hold_out,
+    validation_share,
+)
 from fedmix_common.data.names import listed as listed_names
 from fedmix_common.data.partitions import as_classes, deal, draw_owners, grouped, thinned
 from fedmix_common.data.public import read_public
@@ -226,6 +232,7 @@ def _validation_split(corpus: Corpus, experiment: Experiment, dealt: _Rows) -> t
     """Each client's training rows, and the records of all whose loss picks the best round."""
     if not (share := experiment.stopping.holdout):
         return dealt, Subset(corpus.records, torch.zeros(0, dtype=torch.long))
+    share = validation_share(share, corpus.schema, sum(map(len, dealt.values())))
     gap, train, watched = _gap(corpus), {}, {}
     for name, rows in dealt.items():
         random = random_for(experiment.partition_seed, "stopping holdout", client=name)

@@ -5,7 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from fedmix_common.data.schema import DataSchema
+
 MAX_VALIDATION = 1000  # records of one client; more would only slow each round
+
+
+def validation_share(wanted: float, schema: DataSchema, records: int) -> float:
+    """A head's penalty keeps it from overfitting, so records do more good in training."""
+    return min(wanted, max(0.05, 500 / records)) if schema.backbone else wanted
 
 
 def hold_out(

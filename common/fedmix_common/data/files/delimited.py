@@ -23,6 +23,7 @@ from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import Data
 
 _DELIMITERS = "\t;|,"  # a comma is the likeliest to stand inside a cell, so it loses a tie
+_NO_DELIMITER = "\x1f"
 _BLOCK = 2**20
 
 
@@ -38,7 +39,10 @@ def read_table(file: Path, data: Data) -> RawTable:
     except csv.Error as error:
         raise InputError(f"Cannot read {file} as a table: {error}.") from None
     delimiter = max(samples, key=lambda mark: _regularity(samples[mark]))
-    header_line, header = find_header(str(file), samples[delimiter], data)
+    sample = samples[delimiter]
+    if 2 * _regularity(sample) < len(sample) and len(next(iter(sample.values()))) == 1:
+        delimiter, sample = _NO_DELIMITER, _sample(lines, _NO_DELIMITER)  # one column, of texts
+    header_line, header = find_header(str(file), sample, data)
     body = pa.BufferOutputStream()
     for piece in chain(lines[header_line:], pieces):
         body.write(piece.encode())

@@ -78,6 +78,8 @@ def read_lines(file: Path, request: Request) -> RawDataset | None:
     name, lines = schema.columns[0].name, [line.strip() for line in _lines(file, data)]
     if key_of(name) in (key_of(cell.strip('"')) for cell in re.split(r"[\t;|,]", lines[0])):
         return None
+    while len(lines) > 1 and not lines[-1]:
+        lines.pop()
     rows = np.arange(1, len(lines) + 1)
     table = RawTable(str(file), [name], [pa.chunked_array([lines])], rows, data)
     return RawDataset(Table([table], set(), request), None, None)
