@@ -67,7 +67,8 @@ def run(
             raise InputError(
                 "A sites run needs `fedmix server`, and `fedmix client --data` at each site."
             )
-        plan = plan_server(resolved, folder, Path(secrets), model, on_round, on_status, device)
+        own_device = device if ray is None or device == "cpu" else "auto"  # its GPUs are elsewhere
+        plan = plan_server(resolved, folder, Path(secrets), model, on_round, on_status, own_device)
         worker = WorkerPlan(
             invite=Secrets(plan.secrets).common_invite,
             benchmark_data=Path(resolved.data.path) if resolved.data.path else None,

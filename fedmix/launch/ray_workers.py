@@ -69,7 +69,6 @@ def ray_workers(
                 server,
                 listen=Address("::" if ":" in host else "0.0.0.0", 0),
                 advertise=Address(host, 0),
-                device="cpu" if worker.device == "cpu" else "auto",
                 settle=0,
                 companion=supervise,
             )

@@ -1,9 +1,12 @@
 """From a model's name to a folder with its files."""
 
+import logging
+import os
 from pathlib import Path
 
 from fedmix_common.errors import InputError, UnreachableError
 
+log = logging.getLogger("fedmix")
 _WANTED = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
 
 
@@ -13,13 +16,17 @@ def locate(source: str, without_hub: str) -> tuple[Path, str | None]:
         if not Path(source).is_dir():
             raise InputError(f"model.name names {source}, which is no folder.")
         return Path(source), None
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # the library reads it on import
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     repository, _, revision = source.partition("@")
+    log.info("Getting %s from the Hugging Face hub.", source)
     try:
-        folder = snapshot_download(
-            repository, revision=revision or None, allow_patterns=_WANTED, ignore_patterns="*/*"
-        )
+        with disable_progress_bars():  # they would draw over the live view
+            folder = snapshot_download(
+                repository, revision=revision or None, allow_patterns=_WANTED, ignore_patterns="*/*"
+            )
     except errors.GatedRepoError:
         raise InputError(
             f"{repository} is gated. Accept its terms on the hub, and set HF_TOKEN."

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedmix_server.progress.status import RunStatus
-from fedmix_server.storage.header import RunHeader, read_experiment, read_header
+from fedmix_server.storage.header import HEAD_FOLDER, RunHeader, read_experiment, read_header
 from fedmix_server.storage.lock import is_held
 from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog
 
@@ -32,6 +32,8 @@ def read_status(folder: Path) -> RunStatus:
     # run that finishes meanwhile would seem stopped.
     is_live = is_held(folder)
     header = read_header(folder, RunHeader)
+    if is_live and is_held(folder / HEAD_FOLDER):
+        return read_status(folder / HEAD_FOLDER).model_copy(update={"state": "running"})
     if header.state == "unfinished" and is_live:
         with suppress(OSError, ValidationError):
             status = RunStatus.model_validate_json((folder / _FILE).read_bytes())

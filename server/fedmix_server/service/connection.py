@@ -68,7 +68,7 @@ class Connection:
                 self._population.on_description(self._worker, message.description, message.marks)
             case "wants_backbone" if is_preparing and (backbone := self._population.backbone):
                 payload = await asyncio.to_thread(backbone_payload, backbone.digest)
-                self._dispatcher.meter.count(payload.name, self._worker.send_payload(payload))
+                self._dispatcher.send_payload(self._worker, payload, 0)
             case "ready" if is_preparing:
                 self._population.check_ready(self._worker, message.ready)
                 self._on_ready(self._worker, message.ready)

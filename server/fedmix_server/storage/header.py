@@ -18,6 +18,7 @@ from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog
 FORMAT_VERSION = 2
 INFO_FILE = "run.json"
 EXPERIMENT_FILE = "experiment.toml"
+HEAD_FOLDER = "head"
 _ADJUSTABLE = (
     "sites.quorum",
     "sites.deadline",

@@ -25,6 +25,7 @@ from fedmix_server.storage.checkpoints import Checkpoints
 from fedmix_server.storage.details import PARTITION_FILE, Details
 from fedmix_server.storage.header import (
     EXPERIMENT_FILE,
+    HEAD_FOLDER,
     INFO_FILE,
     RunHeader,
     as_stored,
@@ -39,7 +40,7 @@ REPORT_FILE = "report.html"
 _MODEL_FILE = "model.safetensors"
 _BASE_FILE = "base.safetensors"
 _POOL_FILE = "pool.safetensors"
-_BACKBONE, _HEAD = "backbone", "head"
+_BACKBONE = "backbone"
 _OWN_NAMES = (
     _BACKBONE,
     _POOL_FILE,
@@ -102,7 +103,7 @@ class RunFolder:
     @property
     def head(self) -> "RunFolder":
         """The run that trains a pretrained model's head, before this one tunes the rest."""
-        return RunFolder(self.path / _HEAD)
+        return RunFolder(self.path / HEAD_FOLDER)
 
     def backbone(self) -> Backbone | None:
         """The pretrained model that the run has trained with. Its files are then in the cache."""

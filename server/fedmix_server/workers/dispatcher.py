@@ -189,6 +189,12 @@ class Dispatcher:
             while self._deliveries:
                 self._deliveries.popleft().handled.set()
 
+    def send_payload(self, worker: Worker, payload: Payload, round_number: int) -> None:
+        self.meter.count(payload.name, size := worker.send_payload(payload))
+        if size and self.audit.path:
+            audit = self.audit.about(site=worker.name, round=round_number)
+            audit.record("sent", what=payload.name, bytes=size, sha256=payload.sha256)
+
     def say_farewell(self, error: FedmixError | None) -> None:
         self.farewell = finish_message(error)
         for worker in self.registry.present.values():
@@ -218,10 +224,7 @@ class Dispatcher:
     ) -> None:
         worker = self.registry.present[attempt.worker]
         for payload in payloads:
-            self.meter.count(payload.name, size := worker.send_payload(payload))
-            if size and self.audit.path:
-                audit = self.audit.about(site=worker.name, round=attempt.round)
-                audit.record("sent", what=payload.name, bytes=size, sha256=payload.sha256)
+            self.send_payload(worker, payload, attempt.round)
         task = pb.Task(
             id=self._task_id(attempt),
             kind=KINDS[attempt.kind].code,
