@@ -26,7 +26,6 @@ ROWS = {
     "fedavg": {"method.name": "fedavg"},
     "default": {},
     "default-without-term": {"method.lam": 0.0},
-    "term-alone": {"means.rehearse_centres": 0.0},
     "rehearsal": {"means.rehearse": 0.1},
     "rehearsal-without-term": {"means.rehearse": 0.1, "method.lam": 0.0},
 }
@@ -59,7 +58,10 @@ def federate(sites, test, settings, folder):
     """The test file's AUC if it has two classes, or else its accuracy or R squared."""
     fixed = {"data.source": "sites", "partition.clients": len(sites), "sites.compare": False}
     experiment = fedmix.load_experiment(fedmix.Experiment(), fixed | settings)
-    invite, policy = folder / "keys" / "invite.json", fedmix.SitePolicy(allow_rehearsal=True)
+    invite, policy = (
+        folder / "keys" / "invite.json",
+        fedmix.SitePolicy(allow_rehearsal=True, min_records=0),
+    )
     with ThreadPoolExecutor(len(sites) + 1) as threads:
         places = {"out": folder / "run", "secrets": invite.parent, "listen": "127.0.0.1:0"}
         run = threads.submit(fedmix.serve, experiment, **places)

@@ -107,6 +107,7 @@ def inspect_site(
     yield "Nothing has been sent. Joining this experiment sends the following."
     yield f"Floor: {site.terms.floor} records. Privacy budget: {site.terms.budget or 'none'}."
     yield from _description(description)
+    yield "Of these, means, deviations and bins leave only under masks, inside sums over all sites."
     yield from _backbone(backbone)
     write_atomically(out / "description.json", description.model_dump_json(indent=2) + "\n")
     yield f"Wrote {out / 'description.json'}"
@@ -121,7 +122,7 @@ def inspect_site(
         yield from _write_means(release.means, release.layout, out)
         if experiment.means.noise:
             yield f"Noise of standard deviation {experiment.means.noise} is added to them."
-    yield "Every round: trained weights and the sums behind its scores, which no budget covers."
+    yield "Every round: an update and the sums behind its scores, which no budget covers."
 
 
 def _backbone(backbone: Backbone | None) -> Iterator[str]:

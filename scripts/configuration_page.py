@@ -35,7 +35,7 @@ impossible values are refused before anything starts. So is a changed key that h
 experiment, unless an override took its meaning away: `lam` above is simply dropped for FedAvg.
 
 The tables show the defaults under `recipe = "plain"`. The default recipe, `"tuned"`,
-[changes five of them](method.md#the-recipe), unless you set them.
+[changes some of them](method.md#the-recipe), unless you set them.
 """
 
 

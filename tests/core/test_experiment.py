@@ -98,8 +98,8 @@ def test_the_recipe_keeps_one_mean_a_client(assignment):
 @pytest.mark.parametrize(
     ("assignments", "kind", "weight"),
     [
-        ([], "centres", 0.03),
-        (["means.group_size=all", "means.epsilon=2"], "centres", 0.03),
+        ([], "centres", 0.04),
+        (["means.group_size=all", "means.epsilon=2"], "centres", 0.04),
         *(([key], "centres", 0) for key in ("recipe=plain", "means.rehearse=0.1")),
         *(([key], "centres", 0) for key in ("data.task=regression", "method.expand=loss")),
         *(([key], "groups", 0) for key in ("means.group_size=20", "means.noise=0.1")),

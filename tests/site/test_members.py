@@ -40,6 +40,12 @@ def test_a_start_with_consent_allows_one_other_set_of_sites(table):
     assert (line["event"], line["members"]) == ("consent", [*"abd"])
 
 
+def test_a_site_that_accepts_any_sum_is_not_bound(table):
+    started(table).note_members("means", "abc")
+    started(table, min_sites=1).note_members("means", "abd")
+    assert [each.members for each in started(table).entry.openings] == [(*"abc",), (*"abd",)]
+
+
 def test_mended_files_keep_their_members(table):
     started(table).note_members("statistics", "abc")
     write(table, table.read_text().splitlines()[1:], "years,city,label")

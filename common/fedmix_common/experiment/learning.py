@@ -63,7 +63,7 @@ class Method(Section):
     options: Annotated[dict[str, JsonValue], Only("method.name", "custom")] = Field({})
     """The arguments of your own method's class, as in `--set method.options.tau=0.5`."""
     lam: Annotated[float, _MIXING] = Field(0.05, ge=0, lt=1)
-    """The weight of the foreign record or mean."""
+    """The weight of the foreign record or mean. `tuned` sets 0.01 for class centres of own data."""
     expand: Annotated[Literal["logits", "loss", "none"], Only("method.name", "fedmix")] = "logits"
     """What FedMix expands: the logits (our variant), the loss (the paper), or nothing (control)."""
     mu: float = Field(0.0, ge=0)
@@ -105,7 +105,7 @@ class Means(Section):
     Centres then come with signed sums, to which each site must consent."""
     rehearse_centres: Annotated[float, Only("means.kind", "centres")] = Field(0.0, ge=0)
     """Without `rehearse`: the weight of the noisy centres that join each batch, for classes that
-    a client lacks. It shares nothing more. `tuned` sets 0.03."""
+    a client lacks. It shares nothing more. `tuned` sets 0.04."""
     epsilon: Annotated[float | None, _WITH_MEANS] = Field(None, gt=0)
     """The record-level differential privacy budget of the means."""
     delta: Annotated[float, _WITH_MEANS] = Field(1e-5, gt=0, lt=1)

@@ -47,7 +47,8 @@ _TUNING = {
 }
 _TUNING_RATES = {"lora": 3e-4, "all": 1e-5}
 _TUNING_STEPS = 5
-_REHEARSAL_WEIGHT, _CENTRES_WEIGHT = 0.1, 0.03
+_REHEARSAL_WEIGHT, _CENTRES_WEIGHT = 0.1, 0.04
+_CENTRES_LAM = 0.01  # 0.05 cost half of what rehearsing the centres gains
 _REHEARSAL_GROUPS = {"means.group_size": 10, "means.grouping": "class"}
 
 
@@ -215,6 +216,8 @@ class Experiment(Section):
                 self._default(key, value)
             if self._rehearses_unasked():
                 self._default("means.rehearse", _REHEARSAL_WEIGHT)
+            if self.is_own_data and self.shares_centres and self.method.name in MEAN_METHODS:
+                self._default("method.lam", _CENTRES_LAM)
             if self.means.can_rehearse_centres(self) and not self.means.rehearse:
                 self._default("means.rehearse_centres", _CENTRES_WEIGHT)
         if self.means.rehearse and self.shares_groups:

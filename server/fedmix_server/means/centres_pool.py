@@ -91,13 +91,14 @@ class CentresPool:
 def rehearsal_advice(
     experiment: Experiment, schema: DataSchema, total: Mapping[str, Tensor], clients: int
 ) -> str | None:
-    """Table models take so few steps in a round that they have nothing to gain."""
+    """Table models and heads take so few steps in a round that they forget no class."""
     means, counts, holders = experiment.means, total["counts"], total["holders"].clamp_min(1)
     if (
         means.rehearse
         or not means.can_rehearse_centres(experiment)
         or means.epsilon
         or experiment.model.name in TABLE_MODELS
+        or schema.backbone
         or schema.kind == "text"
     ):
         return None
