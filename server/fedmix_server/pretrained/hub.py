@@ -18,7 +18,7 @@ def locate(source: str, without_hub: str) -> tuple[Path, str | None]:
         return Path(source), None
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # the library reads it on import
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     repository, _, revision = source.partition("@")
     log.info("Getting %s from the Hugging Face hub.", source)
