@@ -9,7 +9,7 @@ from fedmix_common.experiment.schema import Experiment
 if TYPE_CHECKING:
     from fedmix_common.data.schema import DataSchema
 
-_HEAD_DECAY = 2.0  # over the records
+_HEAD_DECAY = 3.0  # over the records
 _BEFORE_TUNING_TOO = (
     *("seed", "clients_per_round", "data.", "partition.", "model.name", "sites.", "personal."),
     *("stopping.holdout", "aggregate.rule", "aggregate.trim", "aggregate.clip"),

@@ -11,7 +11,7 @@ from fedmix_common.pretrained.forms import without_text
 
 # The length of a record's features as the linear layer sees them. A squared error would diverge
 # at the length that suits classes.
-_LENGTH_FOR_CLASSES, _LENGTH_FOR_VALUES = 20.0, 3.0
+_LENGTH_FOR_CLASSES, _LENGTH_FOR_VALUES = 15.0, 3.0
 
 
 class Head(nn.Module):
