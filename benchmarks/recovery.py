@@ -1,6 +1,6 @@
 """How many records gradient matching recovers from the sum of sites' updates.
 
-python benchmarks/recovery.py 2x20 3x20 10x20 3x200 10x200
+python benchmarks/recovery.py 2x20 3x20 10x20 3x200 5x200 10x200
 
 A case is SITESxRECORDS. The sites train with fedmix's own code and defaults. One of them keeps
 each round's model, subtracts its own update, and looks for records whose gradients give the rest.
@@ -31,6 +31,7 @@ from fedmix_common.methods.catalogue import make_method
 from fedmix_common.models import build_model
 from fedmix_common.tensors.codec import pack, unpack
 from fedmix_common.updates.state import GlobalState, advance
+from fedmix_server.means.centres import pool_of
 
 CLOSE, EXACT = 0.25, 0.1  # a guess's root mean square error, in standard deviations
 # In round 1 the head is still zero, and in late rounds most records have no gradient left.
@@ -78,7 +79,9 @@ def train(parts, seed, folder):
     for site in sites.values():
         site.prepare(schema)
     subsets = {name: site.train for name, site in sites.items()}
-    others = list(subsets)[1:]
+    others, records = list(subsets)[1:], sum(map(len, subsets.values()))
+    centres = [site.centres_addend(records).tensors for site in sites.values()]
+    pool = pool_of({key: sum(own[key] for own in centres) for key in centres[0]}, schema)
 
     def mean_of(updates, names):
         total = sum(len(subsets[name]) for name in names)
@@ -95,10 +98,10 @@ def train(parts, seed, folder):
     for number in range(1, ROUNDS.stop + 1):
         before, options = unpack(state.weights), experiment.train
         lr = options.lr_in(number, experiment.rounds)
-        jobs = [
-            Job(name, number, own, make_method(experiment, None), options.for_client(len(own)), lr)
-            for name, own in subsets.items()
-        ]
+        jobs = []
+        for name, own in subsets.items():
+            method, fitted = make_method(experiment, None), options.for_client(len(own))
+            jobs.append(Job(name, number, own, method, fitted, lr, pool))
         engine.load(before)
         engine.train(jobs, keep, lambda: False)
         after, kept = mean_of(trained, others), (1 - lr * options.weight_decay) ** options.steps
