@@ -188,7 +188,7 @@ def match(seen, labels, inputs, steps):
         optimiser.step()
         schedule.step()
         with torch.no_grad():
-            x.add_(torch.randn_like(x), alpha=0.04 * (1 - step / steps)).clamp_(-4, 4)
+            x.add_(torch.randn_like(x), alpha=0.04 * (1 - step / steps)).clamp_(-5, 5)
             weights.clamp_(0, 3)
     return x.detach()
 
@@ -206,7 +206,9 @@ def measure(sites, records, seed, steps):
         seen, schema, trained_on, labels = train(parts, seed, Path(folder))
     guesses = match(seen, labels, x.shape[1], steps)
     strangers = schema.standardise(torch.from_numpy(x[-len(labels) :]))
-    found, by_chance = errors(trained_on, guesses), errors(strangers, guesses)
+    # Small sites scale by few of their records, so errors are in the spread of all wines.
+    units = torch.tensor(schema.std / load_wine().data.std(0))
+    found, by_chance = (errors(own * units, guesses * units) for own in (trained_on, strangers))
     close, exact = int((found < CLOSE).sum()), int((found < EXACT).sum())
     return len(labels), close, exact, int((by_chance < CLOSE).sum())
 
