@@ -51,6 +51,7 @@ class Job:
     local: Tensors = field(default_factory=dict)  # the client's own part of the model
     message: Tensors = field(default_factory=dict)
     seed: int | None = None  # of its batches and other draws, in place of the experiment's
+    noise: float | None = None  # under a budget: DP-SGD's noise, over the clip
 
     def seed_under(self, experiment: Experiment) -> int:
         return experiment.seed if self.seed is None else self.seed

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedmix_common.experiment.learning import TABLE_MODELS
 from fedmix_common.experiment.loading import from_keys
+from fedmix_common.experiment.privacy import HEAD_SHARE
 from fedmix_common.experiment.schema import Experiment
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ _HEAD_DECAY = 3.0  # over the records
 _BEFORE_TUNING_TOO = (
     *("seed", "clients_per_round", "data.", "partition.", "model.name", "sites.", "personal."),
     *("stopping.holdout", "aggregate.rule", "aggregate.trim", "aggregate.clip"),
+    *("privacy.epsilon", "privacy.delta"),
 )
 
 
@@ -22,7 +24,7 @@ def choices_for(experiment: Experiment, schema: "DataSchema") -> dict[str, Any]:
     chosen = {key: experiment.value(key) for key in keys}
     if name == "auto":
         chosen["model.name"] = name = _model_for(experiment, schema)
-    if name in TABLE_MODELS or schema.backbone:
+    if (name in TABLE_MODELS or schema.backbone) and not experiment.has_budget:
         chosen |= {key: own for key, own in _for_vectors(experiment, schema).items() if key in keys}
     return {key: value for key, value in chosen.items() if value is not None}
 
@@ -38,6 +40,8 @@ def for_head(experiment: Experiment) -> Experiment:
         for key, value in experiment.given().items()
         if key.startswith(_BEFORE_TUNING_TOO)
     }
+    if experiment.has_budget:
+        kept["privacy.share"] = max(0.01, HEAD_SHARE * experiment.privacy.share)
     return from_keys(kept | {"method.name": "fedavg"})
 
 

@@ -47,6 +47,8 @@ def load_experiment(
         outdated |= origin.keys  # they suit the digits, and come with any command without a file
     if merged.get("train.optimiser") == "adamw" or merged.get("model.tune", "head") != "head":
         outdated |= origin.keys & {"train.lr"}  # a preset's rate is SGD's
+    if merged.get("privacy.epsilon") is not None:  # and none of a preset's training suits DP-SGD
+        outdated |= {key for key in origin.keys if key.startswith("train.")}
     kept = {key: value for key, value in inherited.items() if key not in outdated}
     experiment = from_keys(_with_indices(kept | settings))
     experiment._origin = Origin(origin.preset, origin.keys.difference(outdated, settings))

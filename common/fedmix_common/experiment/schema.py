@@ -19,6 +19,7 @@ from fedmix_common.experiment.learning import (
     Train,
 )
 from fedmix_common.experiment.partition import Partition
+from fedmix_common.experiment.privacy import Privacy, defaults_under_a_budget
 from fedmix_common.experiment.rounds import Aggregate, Sites, Stopping
 from fedmix_common.experiment.section import Only, Section
 
@@ -83,6 +84,7 @@ class Experiment(Section):
     personal: Personal = Personal()
     stopping: Stopping = Stopping()
     sites: Sites = Sites()
+    privacy: Privacy = Privacy()
     _origin: Origin = PrivateAttr(Origin())
 
     @property
@@ -96,6 +98,10 @@ class Experiment(Section):
     @property
     def is_own_data(self) -> bool:
         return self.data.source in ("files", "sites")
+
+    @property
+    def has_budget(self) -> bool:
+        return self.privacy.epsilon is not None
 
     @property
     def shares_means(self) -> bool:
@@ -191,7 +197,7 @@ class Experiment(Section):
         if self.is_own_data:
             for key, value in _OWN_DATA.items():
                 self._default(key, value)
-            if self.stopping.holdout and not self._was_set("rounds"):
+            if self.stopping.holdout and not (self._was_set("rounds") or self.has_budget):
                 for key, value in _UNTIL_NO_BETTER.items():
                     self._default(key, value)
         if self.model.is_tuned:
@@ -201,7 +207,10 @@ class Experiment(Section):
                 self._default("train.steps", _TUNING_STEPS)
             if self.method.name in MIXING_METHODS:
                 self._default("method.layer", "features")
-        if self.is_own_data and not (
+        if self.has_budget:
+            for key, value in defaults_under_a_budget(self).items():
+                self._default(key, value)
+        if (self.is_own_data or self.has_budget) and not (
             self.unmet_condition("means.kind") or self.means.needs_groups(self)
         ):
             self._default("means.kind", "centres")
@@ -218,7 +227,9 @@ class Experiment(Section):
                 self._default("means.rehearse", _REHEARSAL_WEIGHT)
             if self.is_own_data and self.shares_centres and self.method.name in MEAN_METHODS:
                 self._default("method.lam", _CENTRES_LAM)
-            if self.means.can_rehearse_centres(self) and not self.means.rehearse:
+            if self.means.can_rehearse_centres(self) and not (
+                self.means.rehearse or self.has_budget
+            ):
                 self._default("means.rehearse_centres", _CENTRES_WEIGHT)
         if self.means.rehearse and self.shares_groups:
             for key, value in _REHEARSAL_GROUPS.items():
@@ -233,7 +244,7 @@ class Experiment(Section):
     def _rehearses_unasked(self) -> bool:
         """Rehearsal shows who took part, so users' data must opt in."""
         return (
-            not self.is_own_data
+            not (self.is_own_data or self.has_budget)
             and self.method.name in MEAN_METHODS
             and self.method.lam > 0
             and not any(self.means.obstacles_to_rehearsal(self))
