@@ -1,6 +1,6 @@
 """What noisy steps cost, by Opacus's PRV accountant, which is imported only when it is asked.
 
-Two data sets are neighbours if one record of one is blank in the other: it adds nothing to any sum.
+Two data sets are neighbours if one has a record more than the other.
 """
 
 import math

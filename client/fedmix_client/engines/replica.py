@@ -52,6 +52,7 @@ class Job:
     message: Tensors = field(default_factory=dict)
     seed: int | None = None  # of its batches and other draws, in place of the experiment's
     noise: float | None = None  # under a budget: DP-SGD's noise, over the clip
+    records: int | None = None  # and a site's noisy count, which stands for the true one
 
     def seed_under(self, experiment: Experiment) -> int:
         return experiment.seed if self.seed is None else self.seed
