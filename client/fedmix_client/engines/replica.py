@@ -105,6 +105,33 @@ class Replica:
         return nullcontext()
 
 
+def start_round(
+    replica: Replica,
+    job: Job,
+    weights: Mapping[str, Tensor],
+    step: Callable[[Loss, Tensor, Any], Tensor],
+) -> ClientContext:
+    replica.reset_for(job, weights)
+    return ClientContext(
+        task=replica.task,
+        class_counts=replica.class_counts,
+        name=job.client,
+        round=job.round,
+        lr=job.lr,
+        records=len(job.subset),
+        pool=job.pool,
+        state={name: own.to(replica.device, copy=True) for name, own in job.state.items()},
+        message={name: to_device(own, replica.device) for name, own in job.message.items()},
+        optimiser=replica.optimiser,
+        step=step,
+        random=lambda purpose: random_for(
+            job.seed_under(replica.experiment), purpose, job.round, job.client
+        ),
+        subsets=ChainMap({job.client: job.subset}, job.others),
+        read=Reader(replica.schema, replica.device, job.train.augment),
+    )
+
+
 class LocalRound:
     """What a method is given to train one client with, and what comes of it."""
 
@@ -117,28 +144,10 @@ class LocalRound:
         interrupted: Callable[[], bool],
         block_scale: int = 1,
     ) -> None:
-        replica.reset_for(job, weights)
+        self.client = start_round(replica, job, weights, self._logged_step)
         self._replica, self._job, self._step, self._interrupted = replica, job, step, interrupted
         self.losses = LossLog(replica.experiment, job.client, job.round, replica.optimiser.weights)
         read = Reader(replica.schema, replica.device, job.train.augment)
-        self.client = ClientContext(
-            task=replica.task,
-            class_counts=replica.class_counts,
-            name=job.client,
-            round=job.round,
-            lr=job.lr,
-            records=len(job.subset),
-            pool=job.pool,
-            state={name: own.to(replica.device, copy=True) for name, own in job.state.items()},
-            message={name: to_device(own, replica.device) for name, own in job.message.items()},
-            optimiser=replica.optimiser,
-            step=self._logged_step,
-            random=lambda purpose: random_for(
-                job.seed_under(replica.experiment), purpose, job.round, job.client
-            ),
-            subsets=ChainMap({job.client: job.subset}, job.others),
-            read=read,
-        )
         rng, fewest = self.client.random("batches"), replica.fewest_records
         draw = partial(draw_blocks, job.subset, job.train, fewest, read, rng, block_scale)
         self.batches = LocalBatches(

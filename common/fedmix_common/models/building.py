@@ -8,6 +8,7 @@ from fedmix_common.errors import FedmixError, InputError
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.auto import choices_for, with_choices
 from fedmix_common.experiment.learning import MIXING_METHODS, TABLE_MODELS
+from fedmix_common.models.coverage import check_covered
 from fedmix_common.models.derivative import lacks_derivative, warn_of_no_derivative
 from fedmix_common.models.factories import ModelFactory, resolve_factory
 from fedmix_common.models.head import Head
@@ -54,6 +55,8 @@ def build_model(
                 f"{len(schema.classes)} classes: {type(error).__name__}: {error}"
             ) from error
         _check_mixing(model, experiment, schema)
+        if experiment.has_budget:
+            check_covered(model, example_batch(schema, model))
     if experiment.model.weights:
         load_weights(model, experiment.model.weights, task_of(schema).outputs)
     return model

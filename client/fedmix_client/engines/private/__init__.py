@@ -1,0 +1,1 @@
+"""DP-SGD (Abadi et al., 2016). Start at `engine.py`."""
