@@ -37,7 +37,7 @@ def shared_and_frozen():
 
 
 def table(schema):
-    model = TableModel(schema, task_of(schema).outputs, is_linear=False)
+    model = TableModel(schema, task_of(schema).outputs)
     nn.init.normal_(model.network[-1].weight)
     return model
 

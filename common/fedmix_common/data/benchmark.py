@@ -75,7 +75,8 @@ def load_benchmark(
         own_tests = {"pooled": _joined(own_tests)} if own_tests else {}
     clients, held_out = _subsets(corpus, rows), _subsets(corpus, own_tests)
     schema = _with_statistics(corpus, _joined(rows))
-    if schema.backbone or (experiment.is_own_data and fits_model_to_data(experiment)):
+    is_fitted = experiment.is_own_data and fits_model_to_data(experiment)
+    if schema.backbone or is_fitted or experiment.has_budget:
         schema = schema.model_copy(update={"records": records})
     parts = [*clients.items(), ("", test_set), *held_out.items()]
     if experiment.stopping.holdout:

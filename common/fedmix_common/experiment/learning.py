@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 MEAN_METHODS = ("naivemix", "fedmix")
 MIXING_METHODS = ("localmix", "globalmix", *MEAN_METHODS)
 _METHODS = ("fedavg", "fedprox", *MIXING_METHODS, "alone", "pooled")
-TABLE_MODELS = ("table", "linear")
-_MODELS = ("auto", *TABLE_MODELS, "mlp", "cnn", "lenet5", "lenet-small", "vgg", "lstm")
+TABLE_MODELS = ("table", "additive", "linear")
+_NETWORKS = ("mlp", "cnn", "cnn-small", "lenet5", "lenet-small", "vgg", "lstm")
+_MODELS = ("auto", *TABLE_MODELS, *_NETWORKS)
 _WITH_MEANS = Only("method.name", *MEAN_METHODS, "custom")
 _GROUPS = Only("means.kind", "groups")
 _MIXING = Only("method.name", *MIXING_METHODS)
@@ -24,9 +25,9 @@ _PRETRAINED = Only("model.name", "auto", "hf:REPO")
 
 class Model(Section):
     name: str = Field("mlp", pattern=rf"^({'|'.join(_MODELS)}|custom|hf:.+|.+:[A-Za-z_]\w*)$")
-    """auto, table, linear, mlp, cnn, lenet5, lenet-small, vgg, lstm, `torchvision:NAME`, a
-    pretrained `hf:REPO` or `hf:./FOLDER`, or a factory `FILE.py:NAME`. For your own data the
-    default is auto."""
+    """auto, table, additive, linear, mlp, cnn, cnn-small, lenet5, lenet-small, vgg, lstm,
+    `torchvision:NAME`, a pretrained `hf:REPO` or `hf:./FOLDER`, or a factory `FILE.py:NAME`. For
+    your own data the default is auto."""
     tune: Annotated[Literal["head", "lora", "all"], _PRETRAINED] = "head"
     """What is trained of a pretrained model: a new head, and after that LoRA's adapters or all."""
     weights: str | None = None

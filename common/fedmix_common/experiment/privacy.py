@@ -20,7 +20,8 @@ class Privacy(Section):
     delta: float = Field(1e-5, ge=1e-10, le=0.01)
     """The delta that goes with `epsilon`."""
     clip: float = Field(1.0, ge=1e-6, le=1e6)
-    """Under a budget, each record's gradient is scaled down to at most this L2 norm."""
+    """Under a budget, each record's gradient is scaled down to at most this L2 norm. By default
+    it suits the model."""
     share: float = Field(1.0, ge=0.01, le=1)
     """Below 1, training leaves room in the budget: 0.25 leaves enough for three more like runs."""
 

@@ -30,6 +30,11 @@ _TUNED = {
     "aggregate.momentum": 0.8,
     "aggregate.moving_average": 0.95,
 }
+_TUNED_UNDER_A_BUDGET = {
+    "aggregate.optimiser": "nesterov",
+    "aggregate.momentum": 0.9,
+    "aggregate.moving_average": 0.9,
+}
 # A model that suits the data brings values for these, once the data is known. See auto.py.
 OPEN_KEYS = (
     *("train.epochs", "train.steps", "train.batch_size", "train.fit_batches"),
@@ -37,6 +42,7 @@ OPEN_KEYS = (
     *("means.fold", "means.rehearse_centres"),
     *("aggregate.momentum", "aggregate.moving_average"),
 )
+_OPEN_UNDER_A_BUDGET = ("train.lr", "method.lam", "privacy.clip")
 _OWN_DATA = {"model.name": "auto", "stopping.holdout": 0.15}
 _UNTIL_NO_BETTER = {"rounds": 300, "stopping.patience": 30}
 _TUNING = {
@@ -130,9 +136,10 @@ class Experiment(Section):
 
     def open_keys(self) -> list[str]:
         """Those that the model has yet to choose."""
-        if not self.model.follows_data or self.model.is_tuned:
+        if not (self.model.follows_data or self.has_budget) or self.model.is_tuned:
             return []
-        return [key for key in OPEN_KEYS if not (self._was_set(key) or self.unmet_condition(key))]
+        keys = _OPEN_UNDER_A_BUDGET if self.has_budget else OPEN_KEYS
+        return [key for key in keys if not (self._was_set(key) or self.unmet_condition(key))]
 
     def is_evaluated(self, round_number: int) -> bool:
         return round_number % self.evaluate_every == 0 or round_number == self.rounds
@@ -221,7 +228,7 @@ class Experiment(Section):
         if self.train.optimiser == "adamw":
             self._default("train.lr", _TUNING_RATES.get(self.model.tune, 0.001))
         if self.recipe == "tuned" and not self.model.is_tuned:
-            for key, value in _TUNED.items():
+            for key, value in (_TUNED_UNDER_A_BUDGET if self.has_budget else _TUNED).items():
                 self._default(key, value)
             if self._rehearses_unasked():
                 self._default("means.rehearse", _REHEARSAL_WEIGHT)

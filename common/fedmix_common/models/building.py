@@ -69,7 +69,7 @@ def _own_factory(experiment: Experiment, schema: DataSchema) -> ModelFactory:
     if schema.backbone:
         return lambda _shape, outputs: Head(schema, outputs)
     if name in TABLE_MODELS:
-        return lambda _shape, outputs: TableModel(schema, outputs, is_linear=name == "linear")
+        return lambda _shape, outputs: TableModel(schema, outputs, name)
     if experiment.model.is_pretrained:
         raise InputError("The experiment names a pretrained model, but the data's schema has none.")
     return resolve_factory(name)

@@ -20,6 +20,12 @@ def cnn(input_shape: Shape, num_classes: int) -> nn.Module:
     return stack.dense(128).head(num_classes)
 
 
+def cnn_small(input_shape: Shape, num_classes: int) -> nn.Module:
+    """For a privacy budget, under which every weight adds noise and batches are large."""
+    stack = _Stack(input_shape).conv(16, 5, padding=2, stride=2).conv(32, 3, padding=2)
+    return stack.dense().head(num_classes)
+
+
 def lenet5(input_shape: Shape, num_classes: int) -> nn.Module:
     return _Stack(input_shape).conv(6, 5, padding=2).conv(16, 5).dense(120, 84).head(num_classes)
 
@@ -51,6 +57,7 @@ def lstm(input_shape: Shape, num_classes: int) -> nn.Module:
 BUILT_IN = {
     "mlp": mlp,
     "cnn": cnn,
+    "cnn-small": cnn_small,
     "lenet5": lenet5,
     "lenet-small": lenet_small,
     "vgg": vgg,
@@ -66,7 +73,9 @@ class _Stack:
         self._layers: OrderedDict[str, nn.Module] = OrderedDict()
         self._depth = 0
 
-    def conv(self, width: int, kernel: int, padding: int = 0, pool: bool = True) -> "_Stack":
+    def conv(
+        self, width: int, kernel: int, padding: int = 0, pool: bool = True, stride: int = 1
+    ) -> "_Stack":
         if len(self._shape) != 3:
             raise InputError(
                 f"This model takes images of (channels, height, width), but the inputs have shape "
@@ -75,9 +84,9 @@ class _Stack:
         channels, *sides = self._shape
         if min(sides) + 2 * padding <= kernel:  # a small image would shrink to nothing
             padding = kernel // 2
-        sides = [side + 2 * padding - kernel + 1 for side in sides]
+        sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
         self._depth += 1
-        self._add("conv", nn.Conv2d(channels, width, kernel, padding=padding))
+        self._add("conv", nn.Conv2d(channels, width, kernel, stride, padding))
         if pool and min(sides) > 1:
             self._add("pool", nn.MaxPool2d(2))
             sides = [side // 2 for side in sides]
@@ -91,7 +100,7 @@ class _Stack:
             self._depth += 1
             self._add("fc", nn.Linear(inputs, outputs))
             self._add("relu", nn.ReLU())
-        self._shape = widths[-1:]
+        self._shape = widths[-1:] or (math.prod(self._shape),)
         return self
 
     def dropout(self) -> "_Stack":

@@ -31,7 +31,7 @@ class Head(nn.Module):
         self.scale = length / math.sqrt(len(self.of_backbone))
         self.linear, self.table = zeroed(nn.Linear(len(self.of_backbone), outputs)), None
         if len(self.of_table):
-            self.table = TableModel(without_text(schema), outputs, is_linear=False)
+            self.table = TableModel(without_text(schema), outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.table is None:

@@ -28,6 +28,7 @@ class _Scales(NamedTuple):
 
 
 _LINEAR = _Scales(raw=1.0, linear=0.5, network=0.0)
+_ADDITIVE = _Scales(raw=0.5, linear=0.5, network=0.0)
 _FEW_RECORDS = _Scales(raw=1.0, linear=0.3, network=0.3)  # stays near the linear fit
 _MANY_RECORDS = _Scales(raw=0.3, linear=0.3, network=1.0)
 _FEW, _MANY = 2000, 8000  # records
@@ -75,14 +76,15 @@ class Ramps(nn.Module):
 
 
 class TableModel(nn.Module):
-    def __init__(self, schema: DataSchema, outputs: int, *, is_linear: bool) -> None:
+    def __init__(self, schema: DataSchema, outputs: int, name: str = "table") -> None:
         super().__init__()
         scale = _FEW_RECORDS if (schema.records or 0) < _FEW else _MANY_RECORDS
-        self._scale, quantiles = (_LINEAR, []) if is_linear else (scale, _quantiles(schema))
+        self._scale = {"linear": _LINEAR, "additive": _ADDITIVE}.get(name, scale)
+        quantiles = [] if name == "linear" else _quantiles(schema)
         self.ramps = Ramps(schema, quantiles, self._scale.raw)
         features = len(self.ramps.sources)
         self.linear, self.network = zeroed(nn.Linear(features, outputs)), None
-        if not is_linear:
+        if self._scale.network:
             first, second = nn.Linear(features, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
             for layer in (first, second):
                 nn.init.kaiming_uniform_(layer.weight)

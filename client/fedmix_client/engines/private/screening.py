@@ -1,6 +1,5 @@
 """Whether DP-SGD may show a model many records at once."""
 
-
 from torch import nn
 
 from fedmix_common.models.head import Head
