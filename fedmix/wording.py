@@ -157,7 +157,9 @@ def figures_of(status: RunStatus) -> str:
         best = f"best in round {status.best_round}: " if status.best_round else ""
         figures.append(best + score_of(status))
     if status.loss is not None:
-        figures += [f"loss {status.loss:.3f}", f"{duration(status.seconds)} in rounds"]
+        figures.append(f"loss {status.loss:.3f}")
+    if status.round:
+        figures.append(f"{duration(status.seconds)} in rounds")
     if status.seconds_left:
         figures.append(
             f"{'up to' if status.best_round else 'about'} {duration(status.seconds_left)} left"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from fedmix_client.budget.shares import benchmark_noise
 from fedmix_client.means.averaging import Encode
 from fedmix_client.means.sharing import class_sums, release_means
 from fedmix_client.site.state_store import StateStore
@@ -22,6 +23,7 @@ from fedmix_common.tensors.flat import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 
 if TYPE_CHECKING:
+    from fedmix_client.budget.site import BudgetSite
     from fedmix_client.site.site import Site
 
 
@@ -39,6 +41,14 @@ class ClientData(ABC):
     @abstractmethod
     def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
         """Of the inputs, or of what `encode` makes of them."""
+
+    def records(self, client: str) -> int:
+        """The count that is told, and by which its update is weighted."""
+        return len(self.subset(client))
+
+    def pay_for_round(self, experiment: Experiment, client: str, number: int) -> float | None:
+        """Under a budget, returns the noise to train with."""
+        return benchmark_noise(experiment, self.records(client)) if experiment.has_budget else None
 
     def class_sums(self, clients: Sequence[str]) -> dict[str, Tensor]:
         raise MalformedError("a site adds its class centres under masks only")
@@ -91,28 +101,17 @@ class BenchmarkData(ClientData):
 
 
 class SiteData(ClientData):
-    def __init__(
-        self, experiment: Experiment, site: "Site", schema: DataSchema, hardware: Hardware
-    ) -> None:
+    def __init__(self, site: "Site | BudgetSite", schema: DataSchema, hardware: Hardware) -> None:
         site.prepare(schema, hardware)
-        self._experiment, self._site = experiment, site
+        self._train, self._test = site.train, site.test
         self.schema, self.others = schema, {}
-        self.ready = pb.Ready(records=len(site.train))
+        self.ready = pb.Ready(records=self.records(""))
 
     def subset(self, client: str) -> Subset:
-        return self._site.train
+        return self._train
 
     def held_out(self, client: str) -> Subset:
-        return self._site.test
-
-    def validation(self, client: str) -> Subset:
-        return self._site.validation
-
-    def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
-        if encode is None:
-            return self._site.release_means()
-        subset, groups = self._site.grouped, self._site.hidden_groups()
-        return release_means(self._experiment, self.schema, client, 0, subset, encode, groups)
+        return self._test
 
     def seed(self) -> int | None:
         """Secret and fresh, or a round that is trained again could be subtracted exactly."""
@@ -125,3 +124,35 @@ class SiteData(ClientData):
     def keep_state(self, task: pb.Task, state: Tensors) -> Tensors:
         StateStore(task.id.run, task.clients[0]).save(task.id.round, state)
         return {}
+
+
+class PlainSiteData(SiteData):
+    def __init__(
+        self, experiment: Experiment, site: "Site", schema: DataSchema, hardware: Hardware
+    ) -> None:
+        self._experiment, self._site = experiment, site
+        super().__init__(site, schema, hardware)
+
+    def validation(self, client: str) -> Subset:
+        return self._site.validation
+
+    def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
+        if encode is None:
+            return self._site.release_means()
+        subset, groups = self._site.grouped, self._site.hidden_groups()
+        return release_means(self._experiment, self.schema, client, 0, subset, encode, groups)
+
+
+class BudgetSiteData(SiteData):
+    def __init__(self, site: "BudgetSite", schema: DataSchema, hardware: Hardware) -> None:
+        self.site = site
+        super().__init__(site, schema, hardware)
+
+    def records(self, client: str) -> int:
+        return self.site.records
+
+    def pay_for_round(self, experiment: Experiment, client: str, number: int) -> float:
+        return self.site.charge_round(experiment, number)
+
+    def means(self, client: str, round_number: int, encode: Encode | None) -> Means:
+        raise MalformedError("under a budget, a site has no means of groups")

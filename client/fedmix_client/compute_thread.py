@@ -56,6 +56,10 @@ class ComputeThread:
     ) -> "Answer":
         return await self._on_thread(lambda runner: runner.do(task, payloads, interrupted))
 
+    async def spent(self) -> str | None:
+        """What a site has spent of its privacy budget, if it has one."""
+        return await self._on_thread(lambda runner: runner.spent()) if self._runner else None
+
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)
 

@@ -1,6 +1,7 @@
 """A worker's data, model and device, and the tasks that it does with them. Runs on one thread."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fedmix_client.client_data import BenchmarkData, ClientData, SiteData
+from fedmix_client.budget.failures import telling_nothing
+from fedmix_client.client_data import BenchmarkData, BudgetSiteData, ClientData, PlainSiteData
 from fedmix_client.comparison import compare_with_alone
 from fedmix_client.engines.choice import make_engine
 from fedmix_client.engines.device_cache import DeviceCache, room_on
@@ -25,8 +27,8 @@ from fedmix_common.data.records import Means
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.determinism import repeatable
 from fedmix_common.devices import describe_device, open_device, use_threads
-from fedmix_common.errors import InputError
-from fedmix_common.evaluation import evaluate
+from fedmix_common.errors import InputError, MembershipError
+from fedmix_common.evaluation import evaluate, outputs_of
 from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.auto import choices_for, with_choices
 from fedmix_common.masking.addend import Addend
@@ -47,11 +49,16 @@ from fedmix_common.updates.pipeline import Upload
 from fedmix_common.wire import fedmix_pb2 as pb
 
 if TYPE_CHECKING:
+    from fedmix_client.budget.site import BudgetSite
     from fedmix_client.site.site import Site
     from fedmix_client.site.sums import SiteSums
 
+log = logging.getLogger("fedmix")
 Payloads = Mapping[str, FlatTensors]
 Answer = tuple[pb.Result, Payloads]
+# The only tasks that a site does under a budget.
+_BEFORE_THE_SCHEMA = (pb.Task.STATISTICS, pb.Task.UPLOAD, pb.Task.OPEN)
+_PAID_FOR = (*_BEFORE_THE_SCHEMA, pb.Task.MEAN_SUMS, pb.Task.TRAIN, pb.Task.EVALUATE)
 
 
 class TaskRunner:
@@ -59,6 +66,7 @@ class TaskRunner:
     _experiment: Experiment  # with the values that suit the data
     _data: ClientData
     _site: "Site"
+    _budget_site: "BudgetSite | None" = None  # in its place, under a budget
     _sums: "SiteSums"
 
     def __init__(self, plan: WorkerPlan, slot: int) -> None:
@@ -80,23 +88,42 @@ class TaskRunner:
         self._load_own_code()
         if self._plan.data is None:
             return self.prepare(None)
-        from fedmix_client.site.site import Site  # benchmark workers start faster without it
+        from fedmix_client.budget.site import BudgetSite  # benchmark workers need none of these
+        from fedmix_client.site.site import Site
         from fedmix_client.site.sums import SiteSums
 
-        self._made_from = None
+        self._made_from, self._budget_site, policy = None, None, self._plan.policy
+        if policy.epsilon and not experiment.has_budget:
+            log.info("The run has no privacy budget, so this site asks for one.")
+            wanted = pb.Budget(epsilon=policy.epsilon, delta=policy.delta)
+            return pb.WorkerMessage(wants_budget=wanted)
         with tracing_mistakes(self._method_file):
             check_federation(
                 self._plan.policy, experiment, make_method(experiment, self._method_file)
             )
         self._sums = SiteSums(self._plan.policy, experiment, welcome)
-        self._site = Site(self._plan.data, self._plan.policy, experiment, self._plan.settings)
-        description = self._site.describe().public().model_dump_json()
-        return pb.WorkerMessage(description=description, marks=self._site.marks(salt))
+        if experiment.has_budget:
+            self._budget_site = BudgetSite(self._plan.data, policy, experiment, self._plan.settings)
+            log.info("Its privacy budget is %s.", self._budget_site.spending.budget)
+        else:
+            self._site = Site(self._plan.data, policy, experiment, self._plan.settings)
+        description = self._either_site().describe().public().model_dump_json()
+        return pb.WorkerMessage(description=description, marks=self._either_site().marks(salt))
+
+    def spent(self) -> str | None:
+        return self._budget_site.report() if self._budget_site else None
+
+    def _either_site(self) -> "Site | BudgetSite":
+        if not self._budget_site and (self._told.has_budget or self._plan.policy.epsilon):
+            raise MembershipError("This site does nothing until the run has a privacy budget.")
+        return self._budget_site or self._site
 
     def prepare(self, schema: DataSchema | None, *, is_late: bool = False) -> pb.WorkerMessage:
         experiment, self._agreed = self._told, schema
-        if schema and is_late:
-            self._site.compare_units(schema)
+        if schema:
+            site = self._either_site()
+            if is_late:
+                site.compare_units(schema)
         self._backbone = backbone = schema.backbone if schema else self._backbone
         if backbone and not store.is_kept(backbone.digest):
             return pb.WorkerMessage(wants_backbone=True)
@@ -104,7 +131,11 @@ class TaskRunner:
             self._made_from = None
             hardware = Hardware(self._device, min(self._plan.threads or self._cores, self._cores))
             if schema:
-                self._data = SiteData(experiment, self._site, schema, hardware)
+                self._data = (
+                    BudgetSiteData(self._budget_site, schema, hardware)
+                    if self._budget_site
+                    else PlainSiteData(experiment, self._site, schema, hardware)
+                )
                 self._sums.agree_on(schema)
             else:
                 path = self._plan.benchmark_data
@@ -135,6 +166,14 @@ class TaskRunner:
         return self.prepare(self._agreed)
 
     def do(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
+        if self._plan.data is None or self._either_site() is not self._budget_site:
+            return self._do(task, payloads, interrupted)
+        if task.kind not in _PAID_FOR or not (self._made_from or task.kind in _BEFORE_THE_SCHEMA):
+            raise MembershipError("The coordinator asks for what a privacy budget does not cover.")
+        with telling_nothing(interrupted):
+            return self._do(task, payloads, interrupted)
+
+    def _do(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
         if self._plan.data is not None:
             if len(task.clients) != 1:
                 raise MalformedError("a site is exactly one client")
@@ -156,6 +195,8 @@ class TaskRunner:
             match task.kind, "model" in payloads:
                 case pb.Task.TRAIN, True:
                     return self._train(task, payloads, interrupted)
+                case pb.Task.EVALUATE, True if self._budget_site:
+                    return self._noisy_score(self._budget_site, task, payloads)
                 case pb.Task.VALIDATE | pb.Task.EVALUATE | pb.Task.FINE_TUNE, True:
                     return self._score(task, payloads, interrupted)
                 case pb.Task.COMPARE, True:
@@ -167,9 +208,9 @@ class TaskRunner:
     def _addend(self, task: pb.Task) -> Addend:
         """For a sum that needs no model."""
         if task.kind == pb.Task.STATISTICS:
-            return self._site.statistics(task.request)
+            return self._either_site().statistics(task.request)
         if self._made_from and re.fullmatch(r"[0-9]{1,15}", task.request):
-            return self._site.centres_addend(int(task.request))
+            return self._either_site().centres_addend(int(task.request))
         raise MalformedError("class centres were asked for too early, or without a record count")
 
     def _offer(self, task: pb.Task, payloads: Payloads, addend: Addend) -> Answer:
@@ -186,15 +227,16 @@ class TaskRunner:
         def deliver(job: Job, trained: Trained) -> None:
             weights = trained.model.state_dict()
             self._held.check_frozen(weights)
-            upload.add(weights, len(job.subset))
-            losses.append(trained.loss * len(job.subset))
+            records = self._data.records(job.client)
+            upload.add(weights, records)
+            losses.append(0.0 if self._experiment.has_budget else trained.loss * records)
             state = join_groups({"state": trained.state, "local": self._held.local_part(weights)})
             states[places[job.client]] = self._data.keep_state(task, state)
             if pipeline.method_aggregates:
                 extras[places[job.client]] = trained.extras
 
         self._engine.train(self._jobs(task, payloads), deliver, interrupted)
-        records = sum(len(self._data.subset(client)) for client in task.clients)
+        records = sum(map(self._data.records, task.clients))
         loss = math.fsum(losses) / records
         if masking := pipeline.masking:
             return self._offer(task, payloads, masking.at_worker(upload.packed(), loss, records))
@@ -229,6 +271,15 @@ class TaskRunner:
             result.headline.CopyFrom(headline_of(own.at(*json.loads(task.request or "[null]"))))
         return result, {}
 
+    def _noisy_score(self, site: "BudgetSite", task: pb.Task, payloads: Payloads) -> Answer:
+        (job,) = self._jobs(task, payloads)
+        outputs = outputs_of(self._engine.model_with(job.local), self._data.schema, site.test)
+        addend, score = site.score_addend(self._experiment, task, outputs)
+        result, _ = self._offer(task, payloads, addend)
+        if score:
+            result.headline.figures.update(headline_of(score).figures)
+        return result, {}
+
     def _compare(
         self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]
     ) -> Answer:
@@ -258,12 +309,15 @@ class TaskRunner:
         states, messages = (split_groups(_tensors(payloads, name)) for name in ("state", "message"))
         for index, client in enumerate(task.clients):
             kept = split_groups(self._data.load_state(task, states[str(index)]))
+            records, noise = self._data.records(client), None
+            if task.kind == pb.Task.TRAIN:
+                noise = self._data.pay_for_round(experiment, client, number)
             yield Job(
                 client=client,
                 round=number,
                 subset=self._cache.subset(client, self._data.subset(client)),
                 method=self._new_method(),
-                train=experiment.train.for_client(len(self._data.subset(client))),
+                train=experiment.train.for_client(records),
                 lr=experiment.train.lr_in(number, experiment.rounds),
                 pool=self._control_pool(client, number) or pool,
                 others=self._data.others,
@@ -271,6 +325,8 @@ class TaskRunner:
                 local=kept["local"],
                 message=messages[str(index)],
                 seed=self._data.seed(),
+                noise=noise,
+                records=records,
             )
 
     def _means(self, client: str, round_number: int) -> Means:

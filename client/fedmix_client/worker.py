@@ -74,7 +74,8 @@ async def work(plan: WorkerPlan) -> None:
                 waited > _MARK_GRACE_SECONDS and _is_marked_finished(plan, started)
             ):
                 if standstill.has_joined or not plan.await_extension:
-                    log.info("The run has finished.")
+                    spent = await thread.spent() if plan.data is not None else None
+                    log.info("The run has finished.%s", f" {spent}" if spent else "")
                     if not standstill.has_joined:
                         log.info("To wait until it is extended, add --await-extension.")
                     return

@@ -26,6 +26,8 @@ Event = Literal[
     "consent",
     "sent",
     "sum opened",
+    "charged",  # to a site's privacy budget
+    "spent",
 ]
 
 

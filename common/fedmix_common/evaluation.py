@@ -42,5 +42,9 @@ def evaluate(
     model: nn.Module, schema: DataSchema, subset: Subset, task: Task | None = None
 ) -> Score:
     task = task or task_of(schema)
-    outputs = [torch.empty(0, task.outputs), *(logits_of(model, schema, subset) if subset else ())]
-    return task.score(torch.cat(outputs), subset.records.y[subset.rows])
+    return task.score(outputs_of(model, schema, subset), subset.records.y[subset.rows])
+
+
+def outputs_of(model: nn.Module, schema: DataSchema, subset: Subset) -> Tensor:
+    none = torch.empty(0, task_of(schema).outputs)
+    return torch.cat([none, *(logits_of(model, schema, subset) if subset else ())])

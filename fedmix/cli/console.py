@@ -92,5 +92,7 @@ def _log_round(rounds: int, metrics: "RoundMetrics") -> None:
     score = f"{headline_of(metrics)}, " if metrics.is_scored else ""
     if metrics.validation_loss is not None:
         score += f"validation loss {metrics.validation_loss:.4f}, "
-    figures = f"loss {metrics.loss:.3f}, {metrics.clients} clients, {metrics.seconds:.2f} s"
+    if metrics.loss is not None:
+        score += f"loss {metrics.loss:.3f}, "
+    figures = f"{metrics.clients} clients, {metrics.seconds:.2f} s"
     log.info("Round %d/%d: %s%s", metrics.round, rounds, score, figures)

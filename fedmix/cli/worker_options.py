@@ -58,7 +58,9 @@ def site_policy(
     peers: Annotated[
         Path | None, _privacy("Sum only with the sites whose `fedmix identity` lines are here.")
     ] = None,
-    epsilon: Annotated[float | None, _privacy("This site's own budget for its means.")] = None,
+    epsilon: Annotated[
+        float | None, _privacy("The privacy budget for all that leaves this site, over all runs.")
+    ] = None,
     delta: Annotated[float, _privacy("The delta of that budget.")] = SitePolicy.delta,
     allow_rehearsal: Annotated[
         bool,

@@ -143,7 +143,7 @@ class Coordinator:
 
         metrics = RoundMetrics(
             round=number,
-            loss=updates.loss,
+            loss=None if experiment.has_budget else updates.loss,
             seconds=0,
             clients=len(phase.done),
             participants=sorted(phase.done),

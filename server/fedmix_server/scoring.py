@@ -10,8 +10,10 @@ from torch import nn
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError
 from fedmix_common.evaluation import evaluate
+from fedmix_common.masking.noisy import noisy_layout, noisy_total
 from fedmix_common.masking.scores import score_layout, score_of
 from fedmix_common.tasks import Score, pooled, task_of
+from fedmix_common.tasks.noisy_scores import NoisyScores, scored_rounds
 from fedmix_common.tensors.codec import unpack
 from fedmix_common.tensors.flat import FlatTensors
 from fedmix_common.updates.state import GlobalState
@@ -60,7 +62,10 @@ class Scorer:
     ) -> tuple[GlobalState, Score | None]:
         """Fill in the metrics. Returns the state, which knows its best round, and sites' score."""
         experiment, score = self._experiment, None
-        if experiment.is_evaluated(state.round):
+        if experiment.is_sites_run and experiment.has_budget:
+            if state.round in scored_rounds(experiment):
+                score = await self._noisy_test(state, metrics)
+        elif experiment.is_evaluated(state.round):
             if validation := await self._validation(state):
                 state = state.validated(validation.loss, validation.records)
                 metrics.validation_loss = validation.loss
@@ -76,7 +81,7 @@ class Scorer:
         return state, score
 
     async def let_sites_compare(self, state: GlobalState) -> None:
-        if self._experiment.sites.compare:
+        if self._experiment.sites.compare and not self._experiment.has_budget:
             phase, model = await self._phase("compare", state, state.delivered)
             await self._population.dispatcher.gather(phase, NoCollector(), model)
 
@@ -103,6 +108,23 @@ class Scorer:
             below = (s for s, own in headlines.items() if total.telling_figure in own.below_chance)
             metrics.below_chance = sorted(below)
         return total
+
+    async def _noisy_test(self, state: GlobalState, metrics: RoundMetrics) -> Score | None:
+        """There are no validation records, so a threshold comes from this score's mean risk."""
+        population, epsilon = self._population, self._experiment.privacy.epsilon
+        assert epsilon
+        form = NoisyScores.suiting(self._task, epsilon, list(population.roster().values()))
+        phase, model = await self._phase("evaluate", state, state.candidate)
+        total = await population.sums.add_up(phase, noisy_layout(form.shape), form.grid, model)
+        score = form.score(*noisy_total(total.tensors)) if total.tensors else None
+        if score and (threshold := form.threshold(score)):
+            metrics.threshold, metrics.positive = threshold, score.figures()["positive"]
+            score = score.at(threshold, metrics.positive)
+        if total.headlines:
+            metrics.set_site_scores(
+                {site: own.score for site, own in total.headlines.items()}, score
+            )
+        return score if total.headlines else None
 
     async def _fine_tune(self, state: GlobalState, metrics: RoundMetrics) -> None:
         if self._experiment.is_sites_run:

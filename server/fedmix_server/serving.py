@@ -14,11 +14,13 @@ from fedmix_common.data.records import Benchmark
 from fedmix_common.devices import open_device, use_threads
 from fedmix_common.errors import DivergedError, FedmixError, StorageError
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.auto import for_head
 from fedmix_common.methods.custom import MethodFile, tracing_mistakes
 from fedmix_common.models import ModelFactory
 from fedmix_common.pretrained.forms import FindBackbone, for_whole_model, no_backbone
 from fedmix_common.wire.address import Address
 from fedmix_server.coordinator import Coordinator
+from fedmix_server.population.adoption import BudgetWanted
 from fedmix_server.population.base import Population
 from fedmix_server.population.benchmark import BenchmarkPopulation
 from fedmix_server.population.roster import expected_sites
@@ -65,9 +67,26 @@ class ServerPlan:
 
 
 async def serve(plan: ServerPlan) -> None:
+    try:
+        await _serve_whole(plan, is_adopted=False)
+    except BudgetWanted as wanted:  # workers dial again, as after any restart
+        experiment = wanted.applied_to(plan.experiment)
+        log.info(
+            "For %s, the run takes on a privacy budget of epsilon %g. All sites then add noise.",
+            *(wanted.sites, experiment.privacy.epsilon),
+        )
+        head = plan.head and replace(plan.head, experiment=for_head(experiment))
+        listen = plan.listen._replace(port=plan.listen.port or wanted.port)
+        plan = replace(plan, experiment=experiment, head=head, listen=listen)
+        await _serve_whole(plan, is_adopted=True)
+
+
+async def _serve_whole(plan: ServerPlan, *, is_adopted: bool) -> None:
     folder = RunFolder(plan.out)
     expected = expected_sites(plan.experiment, folder)  # before the new quorum is stored
     with folder.opened(plan.experiment, plan.fingerprint):
+        if is_adopted:
+            folder.update(has_adopted_budget=True)
         if plan.head:
             plan = await _after_head(plan, plan.head, folder)
         await _serve(plan, folder, expected, is_last=True)
@@ -122,6 +141,9 @@ async def _serve(plan: ServerPlan, folder: RunFolder, expected: int, *, is_last:
                 coordinator = Coordinator(population, folder, recording)
                 try:
                     await _train(plan, folder, coordinator, dispatcher, secrets, address)
+                except BudgetWanted as wanted:
+                    wanted.port = address.port
+                    raise
                 except FedmixError as error:
                     await _end_in_failure(plan, folder, dispatcher, error)
                     raise

@@ -1,13 +1,15 @@
 """The means that a client lets out under an experiment's `[means]` table, and the noise control."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedmix_client.budget.shares import release_noise
 from fedmix_client.means.averaging import Encode, average_groups, draw_groups
-from fedmix_client.means.noisy_centres import noisy_centres
+from fedmix_client.means.noisy_centres import budgeted_centres, noisy_centres
 from fedmix_client.means.privacy import private_means
 from fedmix_client.means.signed_sums import signed_sums
 from fedmix_common.data.class_sums import SumsFormat
@@ -59,11 +61,18 @@ def class_sums(
         rng = random_for(experiment.seed, "centres", 0, client)
         if rules.rehearse:
             centres = signed_sums(subset, schema, 1, rng, form.rows)
+        elif epsilon := experiment.privacy.epsilon:
+            noise = release_noise("class centres", epsilon, experiment.privacy.delta)
+            centres = budgeted_centres(subset, schema, 1, noise, partial(_with_noise, noise, rng))
         else:
             budget = (rules.epsilon, rules.delta) if rules.epsilon else None
             centres = noisy_centres(subset, schema, 1, rng, budget)
         centres.add_to(total, form, schema, schema, rng)
     return total
+
+
+def _with_noise(noise: float, rng: np.random.Generator, exact: np.ndarray) -> np.ndarray:
+    return rng.normal(exact, noise)
 
 
 def with_noise(means: Means, sigma: float, rng: np.random.Generator) -> Means:

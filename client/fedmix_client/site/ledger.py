@@ -25,7 +25,7 @@ from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import StorageError
 from fedmix_common.storage import state_dir, write_atomically
 
-_RELATED = 0.1  # of the smaller set; unrelated sets may share a few records, such as blank images
+RELATED = 0.1  # of the smaller set; unrelated sets may share a few records, such as blank images
 Level = Literal["noisy", "signed"]
 
 
@@ -94,7 +94,7 @@ def matches(marks: Marks, path: str | None) -> list[Match]:
         entry, tensors = _read(file, *Marks._fields)
         known, labelled = (tensor.numpy() for tensor in tensors)
         shared = int(np.isin(records, known).sum())
-        if shared >= _RELATED * min(len(records), len(known)) or (path and path == entry.path):
+        if shared >= RELATED * min(len(records), len(known)) or (path and path == entry.path):
             relabelled = shared - int(np.isin(marks.labelled, labelled).sum())
             overlap = shared / max(len(records), len(known))
             replaced = (min(len(records), len(known)) - shared) / len(known)

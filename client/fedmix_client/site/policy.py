@@ -1,6 +1,5 @@
 """The rules that a site's owner sets, and that no coordinator can loosen."""
 
-import math
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,8 @@ class SitePolicy:
     min_group: int = 10
     """The floor: no mean, statistic, name or score rests on fewer records."""
     epsilon: float | None = None
-    """The site's own budget. The stricter of this and the experiment's applies."""
+    """The budget for all that the site lets out of these records, over all runs. The stricter of
+    this and the experiment's `privacy.epsilon` applies."""
     delta: float = 1e-5
     allow_hidden_means: bool = False
     allow_new_release: bool = False
@@ -40,10 +40,10 @@ class SitePolicy:
             raise InputError(f"--min-sites must be at least 1, not {self.min_sites}.")
         if self.min_records is not None and self.min_records < 0:
             raise InputError(f"--min-records must be at least 0, not {self.min_records}.")
-        if self.epsilon is not None and not 0 < self.epsilon < math.inf:
-            raise InputError(f"--epsilon must be a number above 0, not {self.epsilon}.")
-        if not 0 < self.delta < 1:
-            raise InputError(f"--delta must be between 0 and 1, not {self.delta}.")
+        if self.epsilon is not None and not 0.05 <= self.epsilon <= 100:
+            raise InputError(f"--epsilon must be from 0.05 to 100, not {self.epsilon}.")
+        if not 1e-10 <= self.delta <= 0.01:
+            raise InputError(f"--delta must be from 1e-10 to 0.01, not {self.delta}.")
 
     @property
     def fewest_records(self) -> int:

@@ -74,7 +74,7 @@ class Releases:
             for record in dataset.inputs.hashes.tolist()
         )
         self._order = np.argsort(np.frombuffer(b"".join(keyed), "<u8"))
-        self._marks = _marks(dataset)
+        self._marks = marks_of(dataset)
         terms = self._wanted_terms(policy)
         with ledger.locked():
             earlier = ledger.matches(self._marks, path)
@@ -348,7 +348,7 @@ class Releases:
         self.entry = entry
 
 
-def _marks(dataset: RawDataset) -> ledger.Marks:
+def marks_of(dataset: RawDataset) -> ledger.Marks:
     records, labels = dataset.inputs.hashes.view("<i8")[::2], dataset.known_labels
     if isinstance(labels, Numbers):
         return ledger.Marks(records, records ^ labels.codes)

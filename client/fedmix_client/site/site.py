@@ -10,12 +10,14 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from fedmix_client.budget.account import Accounts
+from fedmix_client.budget.earlier import lift_budget
 from fedmix_client.means.centres import Centres
 from fedmix_client.means.sharing import with_noise
 from fedmix_client.site.consent import check_means
 from fedmix_client.site.policy import SitePolicy
 from fedmix_client.site.release import Release
-from fedmix_client.site.releases import Releases
+from fedmix_client.site.releases import Releases, marks_of
 from fedmix_client.site.schema_check import check_fit
 from fedmix_client.site.statistics import answer, check_late_units
 from fedmix_client.site.terms import (
@@ -26,7 +28,7 @@ from fedmix_common.data.backbone import Backbone
 from fedmix_common.data.class_sums import SumsFormat
 from fedmix_common.data.description import SiteDescription
 from fedmix_common.data.files import DataSource
-from fedmix_common.data.files.raw_dataset import Array, Request
+from fedmix_common.data.files.raw_dataset import Array, RawDataset, Request
 from fedmix_common.data.files.reading import with_reading_keys
 from fedmix_common.data.files.sources import read_dataset
 from fedmix_common.data.holdout import MAX_VALIDATION, apart_from, validation_share
@@ -44,6 +46,17 @@ from fedmix_common.tasks import task_of
 from fedmix_common.wire import fedmix_pb2 as pb
 
 log = logging.getLogger("fedmix")
+
+
+def read_site(
+    data: DataSource, experiment: Experiment, settings: Mapping[str, Any] | None
+) -> tuple[Experiment, RawDataset, str | None]:
+    """The experiment with the owner's reading keys, the records, and their path."""
+    if settings is not None:  # which of a workbook's sheets is read is not a coordinator's say
+        keys = with_reading_keys(experiment.data.model_copy(update={"sheet": None}), settings)
+        experiment = experiment.model_copy(update={"data": keys})
+    path = str(Path(data).expanduser().resolve()) if isinstance(data, Path | str) else None
+    return experiment, read_dataset(data, Request.of(experiment.data)), path
 
 
 class Site:
@@ -67,13 +80,13 @@ class Site:
         dry: bool = False,
     ) -> None:
         """`settings` are the owner's reading keys. A `dry` site leaves the ledger as it is."""
-        if settings is not None:  # which of a workbook's sheets is read is not a coordinator's say
-            keys = with_reading_keys(experiment.data.model_copy(update={"sheet": None}), settings)
-            experiment = experiment.model_copy(update={"data": keys})
-        self._policy, self._experiment = policy, experiment
+        if policy.epsilon or experiment.has_budget:
+            raise RefusedError("Under a privacy budget, a site must be a BudgetSite.")
         consents = check_means(policy, experiment)
-        self._dataset = dataset = read_dataset(data, Request.of(experiment.data))
-        path = str(Path(data).expanduser().resolve()) if isinstance(data, Path | str) else None
+        experiment, dataset, path = read_site(data, experiment, settings)
+        self._policy, self._experiment, self._dataset = policy, experiment, dataset
+        if lift_budget(Accounts(marks_of(dataset).records, path, dry=dry), policy):
+            consents.append("a run without a budget")
         self._releases = Releases(dataset, path, policy, experiment, dry=dry)
         for consent in consents:
             self._releases.note_consent(consent)

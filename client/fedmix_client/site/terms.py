@@ -26,6 +26,9 @@ class Budget(_Stored):
     def meets(self, other: "Budget") -> bool:
         return self.epsilon <= other.epsilon and self.delta <= other.delta
 
+    def within(self, other: "Budget") -> "Budget":
+        return Budget(epsilon=min(self.epsilon, other.epsilon), delta=min(self.delta, other.delta))
+
     def __str__(self) -> str:
         return f"epsilon {self.epsilon:g}, delta {self.delta:g}"
 
@@ -50,10 +53,11 @@ class Grouping(_Stored):
 
 
 def budget_for(policy: SitePolicy, experiment: Experiment) -> Budget | None:
+    """That of the means alone, as in the paper. One for the whole run is `budget/`'s."""
     means = experiment.means
     if means.epsilon is None:
-        return Budget(epsilon=policy.epsilon, delta=policy.delta) if policy.epsilon else None
-    epsilon = min(means.epsilon, policy.epsilon or LOOSEST_EPSILON)
+        return None
+    epsilon = min(means.epsilon, LOOSEST_EPSILON)
     return Budget(epsilon=epsilon, delta=min(means.delta, policy.delta))
 
 

@@ -8,13 +8,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "description", "ready", "result", "failure", "wants_backbone", "chunk", "marks")
+    __slots__ = ("hello", "description", "ready", "result", "failure", "wants_backbone", "wants_budget", "chunk", "marks")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     WANTS_BACKBONE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_BUDGET_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
@@ -23,9 +24,18 @@ class WorkerMessage(_message.Message):
     result: Result
     failure: Failure
     wants_backbone: bool
+    wants_budget: Budget
     chunk: bytes
     marks: Marks
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., description: _Optional[str] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., wants_backbone: bool = ..., chunk: _Optional[bytes] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., description: _Optional[str] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., wants_backbone: bool = ..., wants_budget: _Optional[_Union[Budget, _Mapping]] = ..., chunk: _Optional[bytes] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ...) -> None: ...
+
+class Budget(_message.Message):
+    __slots__ = ("epsilon", "delta")
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    epsilon: float
+    delta: float
+    def __init__(self, epsilon: _Optional[float] = ..., delta: _Optional[float] = ...) -> None: ...
 
 class Marks(_message.Message):
     __slots__ = ("records", "holdout", "is_first_run")

@@ -8,6 +8,7 @@ from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import FedmixError
 from fedmix_common.experiment import Experiment
+from fedmix_common.tensors.flat import MalformedError
 from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.rounds.phase import Phase
 from fedmix_server.storage.metrics import RoundMetrics
@@ -60,6 +61,9 @@ class Population(ABC):
 
     @abstractmethod
     def on_description(self, worker: Worker, description: str, marks: pb.Marks) -> None: ...
+
+    def on_budget(self, worker: Worker, budget: pb.Budget) -> None:
+        raise MalformedError("only a site has a privacy budget")
 
     @abstractmethod
     def check_ready(self, worker: Worker, ready: pb.Ready) -> None:

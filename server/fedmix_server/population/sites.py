@@ -11,15 +11,19 @@ from pydantic import ValidationError
 from fedmix_common import limits
 from fedmix_common.data.agreement import SiteDescription, agree_on_layout
 from fedmix_common.data.files import read_labelled
+from fedmix_common.data.histograms import HistogramRequest
 from fedmix_common.data.records import Subset
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.data.statistics_request import StatisticsRequest
-from fedmix_common.errors import FedmixError, InputError, StorageError
+from fedmix_common.errors import FedmixError, InputError, RefusedError, StorageError
 from fedmix_common.experiment import Experiment
+from fedmix_common.masking.noisy import noisy_layout, noisy_total
 from fedmix_common.pretrained.forms import FindBackbone, on_backbone, wanted_by
-from fedmix_common.tensors.flat import MalformedError, Spec, arrange
+from fedmix_common.tensors.flat import Layout, MalformedError, Spec, arrange
 from fedmix_common.wire import fedmix_pb2 as pb
+from fedmix_server.population.adoption import BudgetWanted
 from fedmix_server.population.base import Population
+from fedmix_server.population.noisy_statistics import noisy_schema
 from fedmix_server.population.roster import Roster
 from fedmix_server.population.statistics import Summed, pooled_schema
 from fedmix_server.rounds.fixed_phase import FixedPhase, MemberLost
@@ -30,9 +34,14 @@ from fedmix_server.storage.metrics import RoundMetrics
 from fedmix_server.storage.run_folder import RunFolder
 from fedmix_server.workers.dispatcher import Dispatcher
 from fedmix_server.workers.registry import Kind
+from fedmix_server.workers.sums import Total
 from fedmix_server.workers.worker import Worker
 
 log = logging.getLogger("fedmix")
+_TOO_LATE = (
+    "This run has begun without a privacy budget, so a site with --epsilon cannot join it. Start "
+    "a new run with privacy.epsilon, and another --out."
+)
 
 
 class SitesPopulation(Population):
@@ -53,6 +62,7 @@ class SitesPopulation(Population):
         self._expected = expected
         self._descriptions: dict[Worker, SiteDescription] = {}  # until there is a schema
         self._marks: dict[Worker, pb.Marks] = {}
+        self._budgets: dict[Worker, pb.Budget] = {}  # of sites that wait for the run to have one
         self._agreed: set[str] = set()  # the sites that the schema was made for
         self._compared: dict[str, str] = {}  # by name, the holdout of those whose units fit
         self._sent_means: dict[str, Worker | None] = {}  # by name, the connection that did
@@ -61,6 +71,8 @@ class SitesPopulation(Population):
         experiment, dispatcher = self.experiment, self.dispatcher
         if self._schema is None:
             self._schema = await self._first_agreement()
+            for worker in self._budgets.keys() & dispatcher.registry.present.values():
+                dispatcher.dismiss(worker, RefusedError(_TOO_LATE))
             for worker in self._descriptions:
                 self._offer_schema(worker)
             self._descriptions.clear()
@@ -137,6 +149,14 @@ class SitesPopulation(Population):
             self._descriptions[worker] = described
             self.dispatcher.notify()
 
+    def on_budget(self, worker: Worker, budget: pb.Budget) -> None:
+        if self.experiment.has_budget:
+            raise MalformedError("it asks for a privacy budget, which the run has")
+        if self._schema:
+            raise RefusedError(_TOO_LATE)
+        self._budgets[worker] = budget
+        self.dispatcher.notify()
+
     def check_ready(self, worker: Worker, ready: pb.Ready) -> None:
         if self._schema is None or worker not in self._marks:
             raise MalformedError("it claims to be ready before there is a schema")
@@ -180,7 +200,10 @@ class SitesPopulation(Population):
         """One site that differs from all others is sent away to mend its files, and awaited."""
         experiment, dispatcher = self.experiment, self.dispatcher
         while True:
-            await self._wait_for_sites(self._described)
+            await self._wait_for_sites(lambda: {*self._described(), *self._wanting_budgets()})
+            if budgets := self._wanting_budgets():
+                (wanted := BudgetWanted(budgets)).applied_to(experiment)  # or it says why not
+                raise wanted
             await dispatcher.wait_for(self._absent_members)
             described, by_worker = self._described(), dict(self._descriptions)
             if len(described) < experiment.sites.quorum:
@@ -212,21 +235,38 @@ class SitesPopulation(Population):
         holdouts = {w.name: self._marks[w].holdout for w in workers if w in self._marks}
         patience = None if experiment.needs_every_site else experiment.sites.deadline
 
-        async def add_up(request: StatisticsRequest) -> Summed:
-            shapes = request.shapes(experiment)
+        async def total_of(request: StatisticsRequest | HistogramRequest, form: Layout) -> Total:
             total = await self.sums.add_up(
                 FixedPhase(registry, "statistics", 0, workers, patience),
-                arrange(Spec(name, "int64", shape) for name, shape in shapes.items()),
+                form,
                 request.model_dump_json(),
                 on_opening=lambda members: self._folder.update(statistics_of=sorted(members)),
             )
             self._compared = {name: holdouts[name] for name in total.records}
+            return total
+
+        async def count(request: HistogramRequest) -> tuple[np.ndarray, float]:
+            shape = len(request.edges), len(request.edges[0]) - 1
+            if not (total := await total_of(request, noisy_layout(shape))).tensors:
+                raise InputError(f"{listed(total.left_out)} are too few for their --min-sites.")
+            return noisy_total(total.tensors)
+
+        async def add_up(request: StatisticsRequest) -> Summed:
+            shapes = request.shapes(experiment)
+            form = arrange(Spec(name, "int64", shape) for name, shape in shapes.items())
+            total = await total_of(request, form)
             zeros = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}
             arrays = zeros | {name: tensor.numpy() for name, tensor in total.tensors.items()}
             return Summed(arrays, total.records, total.left_out)
 
+        if experiment.has_budget:
+            records = sum(described[worker].records for worker in workers)
+            return await noisy_schema(layout, records, experiment, count)
         sites = {worker.name: description for worker, description in described.items()}
         return await pooled_schema(layout, sites, experiment, add_up)
+
+    def _wanting_budgets(self) -> dict[str, pb.Budget]:
+        return {w.name: each for w, each in self._budgets.items() if w in self.dispatcher.registry}
 
     def _described(self) -> dict[str, SiteDescription]:
         registry = self.dispatcher.registry

@@ -66,6 +66,9 @@ class Connection:
             case "description" if is_preparing and not self._has_described:
                 self._has_described = True
                 self._population.on_description(self._worker, message.description, message.marks)
+            case "wants_budget" if is_preparing and not self._has_described:
+                self._has_described = True
+                self._population.on_budget(self._worker, message.wants_budget)
             case "wants_backbone" if is_preparing and (backbone := self._population.backbone):
                 payload = await asyncio.to_thread(backbone_payload, backbone.digest)
                 self._dispatcher.send_payload(self._worker, payload, 0)

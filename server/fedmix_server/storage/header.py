@@ -12,7 +12,7 @@ from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.auto import with_choices
 from fedmix_common.experiment.data import READING_KEYS
 from fedmix_common.experiment.format_1 import from_stored_keys, with_format_1_defaults
-from fedmix_common.experiment.loading import flatten, read_toml
+from fedmix_common.experiment.loading import flatten, load_experiment, read_toml
 from fedmix_server.storage.metrics import METRICS_FILE, MetricsLog
 
 FORMAT_VERSION = 2
@@ -34,6 +34,7 @@ class RunHeader(BaseModel):
     state: Literal["unfinished", "finished", "diverged", "failed"] = "unfinished"
     error: str | None = None
     chosen: list[str] = []  # the keys whose values came with the model that suits the data
+    has_adopted_budget: bool = False  # its `[privacy]` table came from its sites
 
 
 Header = TypeVar("Header", bound=RunHeader)
@@ -71,6 +72,9 @@ def as_stored(experiment: Experiment, folder: Path) -> Experiment:
         former = with_format_1_defaults(experiment)
         return experiment if differences(folder, former) else former
     stored, is_auto = read_experiment(folder), experiment.model.name == "auto"
+    if header.has_adopted_budget and not experiment.has_budget:
+        budget = {key: stored.value(key) for key in ("privacy.epsilon", "privacy.delta")}
+        experiment = load_experiment(experiment, budget)
     keys = {*experiment.open_keys(), *["model.name"] * is_auto}.intersection(header.chosen)
     return with_choices(experiment, {key: stored.value(key) for key in keys})
 

@@ -31,7 +31,7 @@ class RoundMetrics(Figures):
     """The figures are on the coordinator's test set, or else pooled over the sites."""
 
     round: int
-    loss: float  # the clients' mean training loss
+    loss: float | None  # the clients' mean training loss, which a budget keeps from leaving
     test_loss: float | None = None
     tested_at: Literal["coordinator", "sites"] | None = None
     validation_loss: float | None = None

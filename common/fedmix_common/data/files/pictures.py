@@ -20,7 +20,7 @@ from fedmix_common.experiment.data import TINY_SIDE
 SUFFIXES = ".png .jpg .jpeg .jfif .webp .bmp .gif .tif .tiff .avif .ppm .pgm .heic"
 _DEEP_MODES = ("I", "I;16", "I;16B", "I;16L")
 _GREY_MODES = ("1", "L", "LA", *_DEEP_MODES)
-_LARGEST_KEPT_SIDE = 128
+LARGEST_KEPT_SIDE = 128
 _DEFAULT_SIDE = 64
 _ENOUGH_LEVELS = 64  # of the 256 that the top byte of a 16-bit value has
 _BLACK = 16  # the top byte of a 12-bit value is below this
@@ -29,7 +29,7 @@ _SAY_DEPTH = "Say how many bits the 16-bit files use, such as with --set data.bi
 
 class _Survey(NamedTuple):
     sizes: list[tuple[int, int]]
-    channels: int
+    channels: list[int]
     levels: range | None  # those that 98% of the 16-bit files' pixels have in their top byte
     depths: set[int]
     deep_colour: str | None  # a 16-bit colour file, of which Pillow reads only the top bytes
@@ -51,7 +51,13 @@ class Pictures(Inputs):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return natural_shape(self._survey.channels, self._survey.sizes)
+        return natural_shape(max(self._survey.channels), self._survey.sizes)
+
+    @property
+    def forms(self) -> list[tuple[int, int, int]]:
+        """Each image's own channels, height and width."""
+        pairs = zip(self._survey.channels, self._survey.sizes, strict=True)
+        return [(channels, *size) for channels, size in pairs]
 
     @property
     def deep(self) -> bool:
@@ -100,13 +106,13 @@ class Pictures(Inputs):
 
     @cached_property
     def _survey(self) -> _Survey:
-        sizes, channels, depths, deep_colour = [], 1, set(), None
+        sizes, channels, depths, deep_colour = [], [], set(), None
         counts = np.zeros(256, np.int64)
         for name, content in self._files():
             with _opened(name, content) as image:
                 is_grey = image.mode in _DEEP_MODES
                 is_colour = not is_grey and bool(re.search(";16[BLN]", str(image.tile[:1])))
-                channels = max(channels, 1 if image.mode in _GREY_MODES else 3)
+                channels.append(1 if image.mode in _GREY_MODES else 3)
                 sizes.append(_upright_size(image))
                 depths.add(16 if is_grey or is_colour else 8)
                 if is_grey or is_colour:
@@ -120,7 +126,7 @@ class Pictures(Inputs):
 
 def natural_shape(channels: int, sizes: list[tuple[int, int]]) -> tuple[int, int, int]:
     """Small images of one (height, width) keep it. Others become small squares."""
-    if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_KEPT_SIDE:
+    if len(set(sizes)) == 1 and max(sizes[0]) <= LARGEST_KEPT_SIDE:
         return channels, *sizes[0]
     side = min(_DEFAULT_SIDE, statistics.median_high(max(size) for size in sizes))
     return channels, side, side

@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fedmix_common import limits
 from fedmix_common.data.corpus import positions_of
-from fedmix_common.data.names import distinct, positions
+from fedmix_common.data.names import distinct, positions, tidy
 from fedmix_common.data.schema import DataSchema
 from fedmix_common.errors import InputError
 from fedmix_common.experiment.data import Data
@@ -85,13 +85,20 @@ class Named:
     names: tuple[str, ...]
     codes: Array
     spellings: str | None = None
+    unmerged: "Named | None" = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, values: Iterable[object], spellings: str | None = None) -> "Named":
         seen: dict[object, int] = {}
         codes = np.fromiter((seen.setdefault(value, len(seen)) for value in values), np.int64)
         names = distinct(seen, spellings)
-        return cls(names, positions(seen, names, spellings)[codes], spellings)
+        unmerged = cls(tuple(tidy(value, spellings) for value in seen), codes, spellings)
+        return cls(names, positions(seen, names, spellings)[codes], spellings, unmerged)
+
+    @property
+    def as_written(self) -> "Named":
+        """With each record's own spelling, which no other record has had a say in."""
+        return self.unmerged or self
 
     @property
     def strata(self) -> Array:
@@ -99,7 +106,8 @@ class Named:
         return self.codes
 
     def take(self, rows: Array | slice) -> "Named":
-        return replace(self, codes=self.codes[rows])
+        unmerged = self.unmerged and self.unmerged.take(rows)
+        return replace(self, codes=self.codes[rows], unmerged=unmerged)
 
     def counts(self, rows: Array | slice = slice(None)) -> dict[str, int]:
         counts = np.bincount(self.codes[rows], minlength=len(self.names))

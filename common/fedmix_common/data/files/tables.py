@@ -22,6 +22,7 @@ from fedmix_common.experiment.data import Data
 class Table(Inputs):
     kind = "array"
     shape = ()
+    words_count_as_empty = False  # in a column that the run reads as numbers
 
     def __init__(self, tables: list[RawTable], not_inputs: set[str], request: Request) -> None:
         self.tables, self.request = tables, request
@@ -100,7 +101,8 @@ class Table(Inputs):
     def _values(self, column: Column) -> Array:
         key = key_of(column.name)
         if column.categories is None:
-            return self.numbers(key)
+            is_empty = self.words_count_as_empty and self._kind(key) != "number"
+            return np.full(len(self), np.nan) if is_empty else self.numbers(key)
         texts = self.texts(key)
         indices = texts.among(column.categories)
         if unknown := np.count_nonzero(indices < 0) - texts.counts()[""]:

@@ -1,0 +1,1 @@
+"""One privacy budget for all that a site lets out."""
