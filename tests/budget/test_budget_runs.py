@@ -108,7 +108,7 @@ def test_a_run_takes_on_a_sites_budget_and_resumes_with_it(lab):
 def test_an_experiment_that_no_budget_can_cover_ends_with_the_way_out(lab):
     server = lab.serve(experiment({"train.logit_adjust": True}))
     join_all(server, arrays(lab.root), policy=SitePolicy(epsilon=2))
-    with pytest.raises(InputError, match=r"budget of 'east'.*logit_adjust: set it to false"):
+    with pytest.raises(InputError, match=r"(?s)budget of 'east'.*logit_adjust: set it to false"):
         server.finished()
     assert not (state_dir() / "ledger").exists()
 

@@ -42,6 +42,7 @@ class Spending:
         self._accounts, self._split, self._key = accounts, split, key
         self._inherited, self._audit = inherited, audit
         self._id = secrets.token_hex(8)
+        self._raised: dict[Part, float] = {}  # the noise, where that of a first run did not fit
 
     def noise_of(self, what: Release) -> float:
         return release_noise(what, self.budget.epsilon, self.budget.delta)
@@ -77,18 +78,16 @@ class Spending:
             unit = Charge(what=what, part=part, split=self._split, noise=1, rate=rate, times=steps)
             releases = [c for c in history if c.part == part and c.what not in (what, "means")]
             first = self._noise_for(releases, unit, round(with_spares(rounds) / share))
-            used = [c.noise for c in history if (c.what, c.rate) == (what, rate)]
-            for noise in [*(each for each in used[-1:] if each > first), first]:
-                rest = unit.model_copy(update={"noise": noise, "times": steps * left})
-                if noise < math.inf and self._fits([*history, rest]):
-                    break
-            else:
+            noise = max(first, self._raised.get(part, 0.0))
+            rest = unit.model_copy(update={"noise": noise, "times": steps * left})
+            if noise == math.inf or not self._fits([*history, rest]):
                 noise = self._noise_for(history, unit, with_spares(left) if left > 2 else left + 1)
                 if noise > _MOST_EXTRA_NOISE * first or noise == math.inf:
                     raise self._spent(account, f"{left} more round{'s' * (left > 1)} of {what}")
                 log.info(
-                    "Earlier %s leave room only for %.2f times the noise.", what, noise / first
+                    "What was spent before gives the %s %.2f times the noise.", what, noise / first
                 )
+                self._raised[part] = noise
             charge = unit.model_copy(update={"noise": noise})
             before = account.charges.get(name := f"{self._id}/{what}/{noise!r}/{rate!r}")
             times = steps + (before.times if before else 0)
