@@ -3,11 +3,12 @@
 Two data sets are neighbours if one has a record more than the other.
 """
 
+import logging
 import math
 import warnings
 from collections.abc import Iterable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,9 +63,7 @@ def _merged(history: Iterable[Steps]) -> tuple[Steps, ...]:
 def _epsilon_of(history: tuple[Steps, ...], delta: float) -> float:
     if not history:
         return 0.0
-    from opacus.accountants import PRVAccountant
-
-    accountant = PRVAccountant()
+    accountant = _new_accountant()
     accountant.history = list(history)
     # It warns of the logarithm of 0 at a rate of 1, and of a rough bound that only sizes its grid.
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
@@ -76,6 +75,16 @@ def _epsilon_of(history: tuple[Steps, ...], delta: float) -> float:
                 f"delta, or fewer rounds. It says: {error}"
             ) from error
     return math.inf if math.isnan(epsilon) else max(epsilon, 0.0)
+
+
+def _new_accountant() -> Any:
+    # Importing Opacus gives the root logger a handler if it has none, and every line shows twice.
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        from opacus.accountants import PRVAccountant
+    finally:
+        logging.root.removeHandler(placeholder)
+    return PRVAccountant()
 
 
 @cache

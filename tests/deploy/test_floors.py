@@ -25,7 +25,7 @@ def test_the_declared_floors_work(tmp_path):
     python = tmp_path / "venv/bin/python"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     install = [python, "-I", "-m", "pip", "install", "--quiet", "--no-compile"]
-    needing_torch = [each for each in floors if each.startswith(("peft", "timm"))]
+    needing_torch = [each for each in floors if each.startswith(("opacus", "peft", "timm"))]
     run(*install, *(each for each in floors if each not in needing_torch))
     run(*install, "--no-deps", *needing_torch)
     # torch is too large to install twice, so it is borrowed, and with it pytest and fedmix.

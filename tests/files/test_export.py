@@ -79,7 +79,7 @@ def outputs_for(run, names, rows):
     return model(model.read_inputs(path)).detach()
 
 
-@pytest.mark.parametrize("name", ["table", "linear"])
+@pytest.mark.parametrize("name", ["table", "additive", "linear"])
 def test_a_table_takes_raw_rows_with_gaps_extremes_and_unknown_categories(tmp_path, name):
     settings = {"data.missing": [-999, "Other"]}
     run = finished_run(tmp_path, table(*MIXED), name, settings=settings)

@@ -19,7 +19,7 @@ def build(settings, schema=DIGITS, factory=None):
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (1, 28, 28), (3, 32, 32), (3, 64, 64), (2, 3, 17)])
-@pytest.mark.parametrize("name", ["mlp", "cnn", "lenet5", "lenet-small", "vgg"])
+@pytest.mark.parametrize("name", ["mlp", "cnn", "cnn-small", "lenet5", "lenet-small", "vgg"])
 def test_built_in_models_fit_any_image(name, shape):
     with torch.device("meta"):
         assert resolve_factory(name)(shape, 4)(torch.zeros(2, *shape)).shape == (2, 4)

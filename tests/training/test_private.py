@@ -1,18 +1,21 @@
 """DP-SGD: what one record can add, the noise that hides it, and what a budget refuses."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
 from scipy import stats
 from torch import nn
 
+from fedmix_client.budget.shares import benchmark_noise
 from fedmix_client.engines.private.randomness import KeyedRandom
 from fedmix_common.accountant import Steps, epsilon_of, noise_for
 from fedmix_common.data.records import Means, Subset
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import load_experiment
-from fedmix_common.experiment.auto import for_head
+from fedmix_common.experiment.auto import choices_for, for_head
 from fedmix_common.models.table import TableModel
 from fedmix_common.tasks import task_of
 from support.tiny import random_subset, schema_of, subset_of, trainer_of
@@ -280,3 +283,37 @@ def test_the_head_that_comes_before_tuning_has_a_share_of_the_budget():
     settings = {"data.source": "sites", "model.tune": "lora", "privacy.epsilon": 3.0}
     head = for_head(load_experiment("demo", settings))
     assert (head.privacy.epsilon, head.privacy.share, head.stopping.holdout) == (3.0, 0.5, 0.0)
+
+
+def test_a_benchmarks_head_and_tuning_together_stay_within_the_budget():
+    settings = {"model.name": "hf:any", "model.tune": "lora", "privacy.epsilon": 3.0}
+    tuning = load_experiment("demo", settings | {"rounds": 20})
+    head, records = for_head(tuning), 50  # so few that each is in every step
+    history = [
+        Steps(benchmark_noise(run, records), 1.0, run.rounds * run.train.steps)
+        for run in (head, tuning)
+    ]
+    assert 2.8 < epsilon_of(history, 1e-5) <= 3
+
+
+def test_the_default_rate_follows_the_noise_and_the_clip():
+    def rate(records, settings=None):
+        experiment = load_experiment("demo", BUDGET | (settings or {}))
+        return choices_for(experiment, VECTORS.model_copy(update={"records": records}))["train.lr"]
+
+    assert rate(4000) == pytest.approx(2 * rate(2000), rel=0.1)
+    assert rate(4000, {"privacy.clip": 2.0}) == pytest.approx(rate(2000), rel=0.1)
+    assert rate(4000, {"privacy.epsilon": 8.0}) > 4 * rate(4000)
+    assert rate(10**7) == rate(10**8) == 1
+
+
+@pytest.mark.slow
+def test_opacus_is_imported_only_when_asked_and_leaves_logging_alone():
+    program = """
+import logging, sys, fedmix_client.runner
+from fedmix_common.accountant import Steps, epsilon_of
+assert "opacus" not in sys.modules
+epsilon_of([Steps(5.0, 1.0, 1)], 1e-5)
+assert "opacus" in sys.modules and not logging.root.handlers
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,6 +5,7 @@ from typing import Literal
 from fedmix_client.means.privacy import gaussian_sigma
 from fedmix_common.accountant import Steps, noise_for, sampling_of
 from fedmix_common.experiment import Experiment
+from fedmix_common.experiment.auto import for_head
 
 Release = Literal["record count", "names", "histograms", "class centres"]
 
@@ -29,6 +30,10 @@ def with_spares(rounds: int) -> int:
 
 def benchmark_noise(experiment: Experiment, records: int) -> float:
     """In training, for a client that is like a site whose classes and scales are known."""
+    return _benchmark_charges(experiment, records)[-1].noise
+
+
+def _benchmark_charges(experiment: Experiment, records: int) -> list[Steps]:
     privacy = experiment.privacy
     assert privacy.epsilon
     releases: list[Release] = ["record count"]
@@ -36,6 +41,9 @@ def benchmark_noise(experiment: Experiment, records: int) -> float:
     before = [
         Steps(release_noise(what, privacy.epsilon, privacy.delta), 1.0, 1) for what in releases
     ]
+    if experiment.model.is_tuned and not experiment.model.weights:
+        before += _benchmark_charges(for_head(experiment), records)
     rate, steps = sampling_of(experiment.train, records)
     times = round(steps * with_spares(experiment.rounds) / privacy.share)
-    return noise_for(privacy.epsilon, privacy.delta, rate, times, before)
+    noise = noise_for(privacy.epsilon, privacy.delta, rate, times, before)
+    return [*before, Steps(noise, rate, steps * experiment.rounds)]

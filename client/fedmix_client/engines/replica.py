@@ -23,8 +23,7 @@ from fedmix_common.experiment.learning import Train
 from fedmix_common.methods.base import Method
 from fedmix_common.methods.context import ClientContext, Loss, Tensors
 from fedmix_common.methods.custom import as_tensors
-from fedmix_common.models.layers import batch_norms, frozen_layers
-from fedmix_common.models.trainable import start_training
+from fedmix_common.models.layers import batch_norms, frozen_layers, start_training
 from fedmix_common.seeds import derive_seed, random_for, seed_torch
 from fedmix_common.tasks import task_of
 

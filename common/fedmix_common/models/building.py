@@ -55,7 +55,7 @@ def build_model(
                 f"{len(schema.classes)} classes: {type(error).__name__}: {error}"
             ) from error
         _check_mixing(model, experiment, schema)
-        if experiment.has_budget:
+        if experiment.has_budget and not schema.tuned:  # a backbone stays in eval mode
             check_covered(model, example_batch(schema, model))
     if experiment.model.weights:
         load_weights(model, experiment.model.weights, task_of(schema).outputs)

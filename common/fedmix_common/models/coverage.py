@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fedmix_common.errors import InputError
-from fedmix_common.models.layers import batch_norms, frozen_layers
+from fedmix_common.models.layers import batch_norms, frozen_layers, start_training
 from fedmix_common.seeds import seeded_torch
 
 
 def check_covered(model: nn.Module, example: Tensor) -> None:
     """Only gradients get noise, so nothing else in the model may learn from the records."""
-    from fedmix_common.models.trainable import start_training  # it imports the methods
-
     trial = copy.deepcopy(model)
     start_training(trial, list(frozen_layers(trial)))
     if any(layer.training for layer in batch_norms(trial)):

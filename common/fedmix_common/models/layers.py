@@ -63,6 +63,12 @@ def frozen_layers(model: nn.Module) -> Iterator[nn.Module]:
             yield from frozen_layers(part)
 
 
+def start_training(model: nn.Module, frozen: list[nn.Module]) -> None:
+    model.train()
+    for layer in frozen:
+        layer.eval()
+
+
 def layer_output(model: nn.Module, layer: nn.Module, x: Tensor) -> Tensor:
     outputs: list[Tensor] = []
 

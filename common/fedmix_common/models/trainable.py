@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedmix_common.memory import passes
 from fedmix_common.methods.base import Method
 from fedmix_common.methods.custom import HookError
-from fedmix_common.models.layers import frozen_layers
+from fedmix_common.models.layers import frozen_layers, start_training
 from fedmix_common.seeds import seeded_torch
 
 _SMALL_BUFFER = 4096  # values; a small one may count steps, and costs next to nothing to send
@@ -47,9 +47,3 @@ def frozen_names(model: nn.Module, example: Tensor) -> set[str]:
         return True
 
     return unchanged if candidates and passes(try_a_pass) else set()
-
-
-def start_training(model: nn.Module, frozen: list[nn.Module]) -> None:
-    model.train()
-    for layer in frozen:
-        layer.eval()
