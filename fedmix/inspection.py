@@ -14,6 +14,8 @@ from torch import Tensor
 from fedmix.inference import as_cell
 from fedmix.pictures import as_images, as_png, in_stored_units, labels_in_stored_units
 from fedmix.wording import counted
+from fedmix_client.budget.preview import plan_of
+from fedmix_client.budget.site import BudgetSite
 from fedmix_client.means.centres import Centres
 from fedmix_client.means.sharing import class_sums, release_means
 from fedmix_client.site.policy import SitePolicy
@@ -30,7 +32,9 @@ from fedmix_common.experiment import Experiment
 from fedmix_common.experiment.indices import pack_file
 from fedmix_common.pretrained.forms import wanted_by
 from fedmix_common.storage import write_atomically
+from fedmix_common.wire import fedmix_pb2 as pb
 from fedmix_server.means.centres import pool_of
+from fedmix_server.population.adoption import BudgetWanted
 from fedmix_server.pretrained.finding import Backbones
 
 _ROWS_SHOWN = 20
@@ -99,13 +103,17 @@ def inspect_site(
     data: DataSource, policy: SitePolicy, experiment: Experiment, out: Path
 ) -> Iterator[str]:
     """Lines to print: all that joining would send about the records. The ledger is not touched."""
+    if policy.epsilon or experiment.has_budget:
+        yield from _under_a_budget(data, policy, experiment, out)
+        return
     site = Site(data, policy, experiment, dry=True)
     description = site.describe()
     backbone = Backbones(experiment)(wanted_by([description], experiment))
     site.use(backbone)
     release = site.release()
     yield "Nothing has been sent. Joining this experiment sends the following."
-    yield f"Floor: {site.terms.floor} records. Privacy budget: {site.terms.budget or 'none'}."
+    terms = site.terms
+    yield f"Floor: {terms.floor} records. Privacy budget of the means: {terms.budget or 'none'}."
     yield from _description(description)
     yield "Of these, means, deviations and bins leave only under masks, inside sums over all sites."
     yield from _backbone(backbone)
@@ -122,7 +130,25 @@ def inspect_site(
         yield from _write_means(release.means, release.layout, out)
         if experiment.means.noise:
             yield f"Noise of standard deviation {experiment.means.noise} is added to them."
-    yield "Every round: an update and the sums behind its scores, which no budget covers."
+    yield "Every round: an update and the sums behind its scores, which only --epsilon covers."
+
+
+def _under_a_budget(
+    data: DataSource, policy: SitePolicy, experiment: Experiment, out: Path
+) -> Iterator[str]:
+    if not experiment.has_budget:
+        wanted = pb.Budget(epsilon=policy.epsilon, delta=policy.delta)
+        experiment = BudgetWanted({"this site": wanted}).applied_to(experiment)
+    site = BudgetSite(data, policy, experiment, dry=True)
+    description = site.describe()
+    backbone = Backbones(experiment)(wanted_by([description], experiment))
+    yield "Nothing has been sent or spent. Joining this experiment sends the following."
+    yield from _description(description)
+    yield "The count has noise, and the names are those that a noisy vote of the records supports."
+    yield from _backbone(backbone)
+    write_atomically(out / "description.json", description.model_dump_json(indent=2) + "\n")
+    yield f"Wrote {out / 'description.json'}"
+    yield from plan_of(site, experiment, backbone)
 
 
 def _backbone(backbone: Backbone | None) -> Iterator[str]:

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -69,7 +68,11 @@ def show_log(level: int = logging.INFO) -> None:
 def progress_view(rounds: int) -> Iterator[dict[str, Any]]:
     """Yields the callbacks, by the names that `run` and `serve` give them."""
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        yield {"on_round": partial(_log_round, rounds)}
+        latest = {"rounds": rounds}  # a run that takes on its sites' budget gets other defaults
+        yield {
+            "on_status": lambda status: latest.update(rounds=status.rounds),
+            "on_round": lambda metrics: _log_round(latest["rounds"], metrics),
+        }
         return
     from fedmix.cli.live_view import LiveView
 

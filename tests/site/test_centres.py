@@ -102,8 +102,8 @@ def test_a_regression_has_one_centre_with_a_noisy_label(tmp_path):
 def test_a_budget_raises_the_noise_and_covers_the_counts(tmp_path):
     x, classes = np.full((200, 2000), 0.5), [*range(400)]
     x[:, 0] = np.linspace(0, 1, 200)
-    settings = NOISY | {"data.bounds": [0, 1], "data.classes": classes}
-    site, _, _ = added(vectors(tmp_path / "a.npz", x, [0, 1] * 100), settings, {"epsilon": 1})
+    settings = NOISY | {"data.bounds": [0, 1], "data.classes": classes, "means.epsilon": 1}
+    site, _, _ = added(vectors(tmp_path / "a.npz", x, [0, 1] * 100), settings)
     centres, sigma = site.centres()[1], 2 * gaussian_sigma(1, 1e-5)
     assert float(centres.noise[0]) == pytest.approx(sigma * math.sqrt(2000))
     assert float(centres.x[0].std()) == pytest.approx(sigma * math.sqrt(2000) / 400, rel=0.25)

@@ -71,7 +71,7 @@ def test_unrelated_data_on_the_same_machine_gets_its_own_release(table, tmp_path
         ({"data.label": "city", "data.ignore": ["label"]}, {}, "the label was 'label'"),
         ({}, {}, "column 'city' was not part of it"),
         ({"data.ignore": ["city"]}, {"min_group": 20}, "its floor was 10"),
-        ({"data.ignore": ["city"], **DECLARED}, {"epsilon": 9}, "its budget was none"),
+        ({"data.ignore": ["city"], **DECLARED, "means.epsilon": 9}, {}, "its budget was none"),
     ],
 )
 def test_a_different_release_needs_consent(table, settings, policy, reason):

@@ -139,12 +139,12 @@ def test_a_late_site_with_another_column_is_told_which(table, tmp_path):
 
 
 def test_under_a_budget_only_noisy_means_leave_and_a_restart_repeats_them(table):
-    settings = {**DECLARED, "data.classes": ["ill", "well"], "means.epsilon": 8.0}
-    site, means, _ = join(table, settings, SitePolicy(epsilon=1))
+    settings = {**DECLARED, "data.classes": ["ill", "well"], "means.epsilon": 1.0}
+    site, means, _ = join(table, settings)
     assert site.terms.budget.epsilon == 1
     assert [(c.scale, c.categories) for c in site.describe().columns] == [(None, ())] * 2
     assert abs(float(means.y.sum()) - 1) > 1e-6
-    assert same(join(table, settings | {"seed": 3})[1], means)
+    assert same(join(table, settings | {"seed": 3, "means.epsilon": 8})[1], means)
 
 
 @pytest.mark.parametrize(("classes", "sigma"), [([0, 1], 0.49989), (None, 0.65)])
@@ -161,9 +161,8 @@ def test_a_coordinator_cannot_ask_for_a_budget_without_noise(tmp_path, classes, 
     ("settings", "policy", "error", "message"),
     [
         ({"method.layer": "1"}, {}, RefusedError, "--allow-hidden-means"),
-        ({"method.layer": "1"}, {"allow_hidden_means": True, "epsilon": 1}, RefusedError, "budget"),
-        ({"means.grouping": "class"}, {"epsilon": 1}, RefusedError, "do not depend"),
-        ({"data.bounds": [0, 1]}, {"epsilon": 1}, InputError, "data.categories"),
+        ({}, {"epsilon": 1}, RefusedError, "budget"),
+        ({"data.bounds": [0, 1], "means.epsilon": 1}, {}, InputError, "data.categories"),
     ],
 )
 def test_what_cannot_be_protected_is_refused_at_once(table, settings, policy, error, message):
@@ -183,7 +182,7 @@ def test_hidden_means_use_the_groups_of_the_release(tmp_path):
 
 
 def test_inspecting_shows_what_joining_sends_and_spends_nothing(table, tmp_path):
-    settings, policy = {**DECLARED, "means.group_size": 30}, SitePolicy(epsilon=9)
+    settings, policy = {**DECLARED, "means.group_size": 30, "means.epsilon": 9}, SitePolicy()
     for size in (10, 30):
         list(
             inspect_site(table, policy, experiment(settings | {"means.group_size": size}), tmp_path)

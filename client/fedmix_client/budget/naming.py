@@ -100,6 +100,7 @@ def _count(
     for question, own in ballots.items():
         sums = np.bincount(own.codes[train], weights * casts[question], len(own.names))
         votes |= {(question, own.names[index]): sums[index] for index in np.flatnonzero(sums)}
+    votes = dict(sorted(votes.items()))
     noisy = spending.release("names", "", np.array([*votes.values()]))
     chance = NAMES_DELTA * spending.budget.delta / questions
     threshold = max(floor, 1 - spending.noise_of("names") * NormalDist().inv_cdf(chance))

@@ -10,6 +10,8 @@ import logging
 import math
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from fedmix_common.data.files.tables import Table
 
 log = logging.getLogger("fedmix")
+_FAR = 5.0  # standard deviations
 # Other keys of `[data]` can change a record's hash, and so which part it is in.
 _KEEP_THE_SPLIT = {
     "label",
@@ -81,6 +84,9 @@ class BudgetSite:
         dry: bool = False,
     ) -> None:
         """A `dry` site leaves the ledger as it is."""
+        # Or data.label and data.missing could ask for a value, by making the site refuse its files.
+        keys = experiment.data.model_copy(update={"unlabelled": "skip"})
+        experiment = experiment.model_copy(update={"data": keys})
         self._experiment, self._dataset, path = read_site(data, experiment, settings)
         self._floor, self._secret = policy.min_group, site_secret()
         self._audit = AuditLog(None) if dry else site_audit()
@@ -88,7 +94,7 @@ class BudgetSite:
         marks = marks_of(self._dataset)
         with ledger.locked():
             earlier = [match.entry for match in ledger.matches(marks, path)]
-        self.has_run_without = any(entry.has_joined for entry in earlier)
+        self.has_run_without = bool(earlier)
         accounts = Accounts(marks.records, path, dry=dry)
         self._account = accounts.open()
         keys, inputs = self._experiment.data, self._dataset.inputs
@@ -100,6 +106,7 @@ class BudgetSite:
         key = self._keyed("noise", self._dataset.digest, whole)
         budget = settle_budget(accounts, policy, experiment)
         self.spending = Spending(accounts, budget, split, key, charges_for(earlier), self._audit)
+        self.spent_before = partial(self.spending.spent, accounts.read().model_copy(deep=True))
         is_held_out = self._is_held_out()
         self._rows = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
         self._description = naming.describe(
@@ -135,6 +142,7 @@ class BudgetSite:
 
     def prepare(self, schema: DataSchema, hardware: Hardware | None = None) -> None:
         self._check_fit(schema)
+        hardware = replace(hardware or Hardware(), blanks_failures=True)
         x, labels = encode(self._dataset.inputs, schema, hardware), self._dataset.known_labels
         if isinstance(labels, Named):
             y = labels.as_written.among(schema.classes)
@@ -195,7 +203,11 @@ class BudgetSite:
         """What has been spent, for the owner and the audit log."""
         spent, budget = self.spending.spent(), self.spending.budget
         self._audit.record("spent", epsilon=spent, delta=budget.delta, budget=budget.epsilon)
-        uncovered = " Their runs without a budget are not covered." if self.has_run_without else ""
+        uncovered = (
+            " It does not cover what left in runs without privacy.epsilon."
+            if self.has_run_without
+            else ""
+        )
         return (
             f"This site has spent epsilon {math.ceil(100 * spent) / 100:g} of {budget.epsilon:g}, "
             f"at delta {budget.delta:g}, over all runs on these records.{uncovered}"
@@ -231,10 +243,11 @@ class BudgetSite:
         return np.asarray(np.frombuffer(b"".join(coins), "<u8") / 2.0**64 >= 1 - share)
 
     def _check_fit(self, schema: DataSchema) -> None:
-        """A run leaves out the columns that noise has hidden."""
-        names = [column.name for column in self._description.columns]
-        data = self._experiment.data.model_copy(update={"ignore": names})
-        check_fit(self._description, schema, data)
+        """A run lacks the columns and names that noise has hidden."""
+        columns = [each.model_copy(update={"categories": ()}) for each in self._description.columns]
+        own = self._description.model_copy(update={"classes": (), "columns": tuple(columns)})
+        data = self._experiment.data.model_copy(update={"ignore": [each.name for each in columns]})
+        check_fit(own, schema, data)
 
     def _values(self, layout: DataSchema) -> list[Array]:
         """For each histogram, a row of values for each training record."""
@@ -266,7 +279,8 @@ class BudgetSite:
         names = [name for name, _ in schema.features] or [f"input {n}" for n in range(x.shape[1])]
         if numeric := schema.numeric_inputs:
             sample = schema.standardise(torch.tensor(x[:: len(x) // 1000 + 1]))
-            if far := [names[n] for n in numeric if abs(float(sample[:, n].median())) > 5]:
+            middles = sample.median(0).values.abs()
+            if far := [names[n] for n in numeric if middles[n] > _FAR]:
                 log.warning(
                     "Check that the sites use the same units: this site's values of %s lie far "
                     "from those of all sites. The coordinator is not told.",

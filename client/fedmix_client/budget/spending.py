@@ -39,6 +39,7 @@ class Spending:
     ) -> None:
         """`key` is secret, and differs for other records or another way of reading them."""
         self.budget = budget
+        self.asked: list[Release] = []
         self._accounts, self._split, self._key = accounts, split, key
         self._inherited, self._audit = inherited, audit
         self._id = secrets.token_hex(8)
@@ -53,6 +54,7 @@ class Spending:
         The same request for the same values gets the same noise, and so costs nothing again.
         """
         noise, exact = self.noise_of(what), np.asarray(exact, np.float64)
+        self.asked.append(what)
         asked = json.dumps([what, request, noise, exact.shape]).encode()
         key = hmac.digest(self._key, asked + exact.tobytes(), "sha256")
         delta = NAMES_DELTA * self.budget.delta if what == "names" else 0.0
@@ -66,11 +68,20 @@ class Spending:
         return exact + noise * normal(key, exact.shape)
 
     def charge_round(
-        self, part: Part, rate: float, steps: int, rounds: int, left: int, share: float
+        self,
+        part: Part,
+        rate: float,
+        steps: int,
+        rounds: int,
+        left: int,
+        share: float,
+        *,
+        is_whole: bool = False,
     ) -> float:
         """Pay for one of `rounds`, and return its noise. This one is among the `left`.
 
         The noise is that of a first run, unless what was spent leaves too little for it.
+        If it `is_whole`, the payment is for all that are left.
         """
         what = "updates" if part == "training" else "scores"
         with self._accounts.changing() as account:
@@ -88,9 +99,10 @@ class Spending:
                     "What was spent before gives the %s %.2f times the noise.", what, noise / first
                 )
                 self._raised[part] = noise
-            charge = unit.model_copy(update={"noise": noise})
+            paid = steps * left if is_whole else steps
+            charge = unit.model_copy(update={"noise": noise, "times": paid})
             before = account.charges.get(name := f"{self._id}/{what}/{noise!r}/{rate!r}")
-            times = steps + (before.times if before else 0)
+            times = paid + (before.times if before else 0)
             account.charges[name] = charge.model_copy(update={"times": times})
             self._note(charge)
         return noise

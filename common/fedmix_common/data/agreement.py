@@ -43,7 +43,8 @@ def agree_on_layout(descriptions: _Sites, experiment: Experiment) -> DataSchema:
     sites = dict(sorted(descriptions.items()))
     layout = _layout(sites, experiment)
     records = sum(site.records for site in sites.values())
-    return layout.model_copy(update={"records": records} if fits_model_to_data(experiment) else {})
+    is_used = fits_model_to_data(experiment) or experiment.has_budget
+    return layout.model_copy(update={"records": records} if is_used else {})
 
 
 def _layout(sites: _Sites, experiment: Experiment) -> DataSchema:

@@ -48,6 +48,22 @@ def input_rows(layout: DataSchema) -> int:
     return count if layout.columns or count <= MAX_INPUTS else 1
 
 
+def known_bounds(layout: DataSchema) -> list[tuple[float, float] | None]:
+    """For each histogram."""
+    bounds = [column.bounds for column in layout.columns if column.categories is None]
+    bounds = bounds if layout.columns else [layout.bounds] * input_rows(layout)
+    return [*bounds, layout.target_bounds] if layout.target else bounds
+
+
+def refinements(layout: DataSchema) -> int:
+    """How many histograms follow that of the magnitudes, or the bounds."""
+    return 0 if not known_bounds(layout) else 1 if layout.holds_pixels and not layout.target else 2
+
+
+def most_histograms(layout: DataSchema) -> int:
+    return refinements(layout) + (not all(known_bounds(layout)))
+
+
 def histogram_of(values: np.ndarray, edges: tuple[float, ...]) -> np.ndarray:
     """Each row is a record's, and adds at most 1 in all. The end cells take what lies beyond."""
     counts, step = np.zeros(len(edges) - 1), max(1, _VALUES_A_BATCH // values.shape[1])
@@ -79,11 +95,16 @@ class Estimate:
         return cls._trimmed(MAGNITUDES, np.append(0, kept.cumsum())) if kept.any() else None
 
     def edges(self, cells: int) -> np.ndarray:
-        return np.asarray(np.interp(np.linspace(0, 1, cells + 1), self.shares, self.points))
+        edges = np.interp(np.linspace(0, 1, cells + 1), self.shares, self.points)
+        # A cell across a gap, as between a flag's 0 and 1, would not say on which side they are.
+        for index in np.flatnonzero(np.diff(self.shares) == 0):
+            nearest = min(max(round(self.shares[index] * cells), 1), cells - 1)
+            edges[nearest] = self.points[index : index + 2].mean()
+        return np.sort(edges)
 
     def refined(self, counts: np.ndarray, noise: float) -> "Estimate":
         """By a histogram on `edges(len(counts))`."""
-        if not len(clear := np.flatnonzero(counts >= _FAINT * noise)):
+        if not len(clear := np.flatnonzero(counts >= _LIKELY * noise)):
             return self
         kept = np.zeros(len(counts))
         kept[clear[0] : clear[-1] + 1] = counts[clear[0] : clear[-1] + 1].clip(0)
@@ -111,4 +132,4 @@ class Estimate:
 
 def cells_for(records: int, noise: float) -> int:
     """As many as can each stand out from the noise."""
-    return min(48, max(2, math.floor(records / (4 * noise))))
+    return min(48, max(2, math.floor(records / (5 * noise))))

@@ -29,6 +29,8 @@ class Hardware:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     threads: int = field(default_factory=available_cores)
     may_round: bool = True  # to bf16, for a heavy backbone on a CPU that is built for it
+    # A record that the backbone fails on gets NaN. A crafted one could ask for a record by failing.
+    blanks_failures: bool = False
 
     @property
     def uses_bf16(self) -> bool:
@@ -75,6 +77,17 @@ def fill_features(
         out[rows] = features.cpu().numpy()
         return len(rows)
 
+    def fill_or_blank(rows: np.ndarray, x: Tensor) -> int:
+        try:
+            fill(rows, x)
+        except (InputError, IndexError, ValueError):
+            if len(rows) == 1:
+                out[rows] = np.nan
+            for index in range(len(rows) if len(rows) > 1 else 0):
+                fill_or_blank(rows[index : index + 1], x[index : index + 1])
+        return len(rows)
+
+    work = fill_or_blank if hardware.blanks_failures else fill
     threads, before = (
         hardware.threads if hardware.device.type == "cpu" else 1,
         torch.get_num_threads(),
@@ -86,7 +99,7 @@ def fill_features(
             ThreadPoolExecutor(threads, initializer=use_threads, initargs=(1,)) as pool,
         ):
             for batch in batches:
-                running.append(pool.submit(fill, *batch))
+                running.append(pool.submit(work, *batch))
                 if len(running) > threads:
                     advance(running.popleft().result())
             for each in running:

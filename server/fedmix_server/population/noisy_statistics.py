@@ -10,7 +10,8 @@ from fedmix_common.data.histograms import (
     Estimate,
     HistogramRequest,
     cells_for,
-    input_rows,
+    known_bounds,
+    refinements,
 )
 from fedmix_common.data.moments import Moments, measured
 from fedmix_common.data.names import listed
@@ -34,11 +35,7 @@ _ADVICE = (
 async def noisy_schema(
     layout: DataSchema, records: int, experiment: Experiment, add_up: AddUp
 ) -> DataSchema:
-    """It asks for three histograms at most."""
-    bounds = [column.bounds for column in layout.columns if column.categories is None]
-    bounds = bounds if layout.columns else [layout.bounds] * input_rows(layout)
-    bounds += [layout.target_bounds] if layout.target else []
-    found = [Estimate.between(*own) if own else None for own in bounds]
+    found = [Estimate.between(*own) if own else None for own in known_bounds(layout)]
 
     async def count(edges: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
         rows = tuple(tuple(row.tolist()) for row in edges)
@@ -50,8 +47,7 @@ async def noisy_schema(
         pairs = zip(found, counts, strict=True)
         found = [own or Estimate.of_magnitudes(row, noise) for own, row in pairs]
         cells = cells_for(records, noise)
-    is_only_pixels = layout.holds_pixels and not layout.target
-    for _ in range(0 if not any(found) else 1 if is_only_pixels else 2):
+    for _ in range(refinements(layout) if any(found) else 0):
         counts, noise = await count([(own or Estimate.between(0, 1)).edges(cells) for own in found])
         found = [own and own.refined(row, noise) for own, row in zip(found, counts, strict=True)]
         cells = cells_for(records, noise)

@@ -92,7 +92,7 @@ def differences(folder: Path, wanted: Experiment) -> list[str]:
     done = (
         MetricsLog(folder / METRICS_FILE).count() if "stopping.patience" in old else old["rounds"]
     )
-    if new["rounds"] >= done and wanted.train.schedule != "cosine":
+    if new["rounds"] >= done and wanted.train.schedule != "cosine" and not wanted.has_budget:
         free.add("rounds")
     if read_header(folder, RunHeader).version == 1:
         # Its files may now need a key to be read as before, which their fingerprint confirms.

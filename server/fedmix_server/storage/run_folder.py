@@ -197,8 +197,8 @@ class RunFolder:
         ):
             raise ConflictError(
                 f"{self.path} holds another experiment: {'; '.join(changes)}. "
-                "Only [sites] may change, and rounds be raised unless the schedule is cosine. "
-                "Choose another --out for a new run."
+                "Only [sites] may change, and rounds be raised unless the schedule is cosine or "
+                "there is a privacy budget. Choose another --out for a new run."
             )
         elif self._has_results() and self.info().method != _digest_of_method(experiment):
             raise ConflictError(
