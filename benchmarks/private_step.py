@@ -2,8 +2,9 @@
 
     python benchmarks/private_step.py
 
-Ours is a worker's whole job of one step: it also resets the model, reads the records and draws its
-noise from a cipher. Opacus gets a ready batch, torch's generator, and its faster memory layout.
+Both gather the batch, clip, add noise and descend. Ours is a worker's job of five steps, so it also
+resets the model once, and its noise comes from a cipher in float64. Opacus uses torch's generator
+in float32, and whichever memory layout is faster for it.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from fedmix_common.experiment.loading import from_keys
 from fedmix_common.methods.base import Method
 from fedmix_common.models.builtin import cnn, cnn_small
 
-BATCH, LR, CLIP, NOISE = 256, 0.01, 1.0, 1.0
+BATCH, STEPS, LR, CLIP, NOISE = 256, 5, 0.01, 1.0, 1.0
 MODELS = {
     "cnn-small": (cnn_small, (1, 28, 28), 10),
     "cnn": (cnn, (1, 28, 28), 10),
@@ -39,6 +40,7 @@ MODELS = {
 
 def ours(model, x, y):
     keys = {"privacy.epsilon": 1.0, "privacy.clip": CLIP, "train.batch_size": BATCH}
+    keys["train.steps"] = STEPS
     experiment, classes = from_keys(keys), tuple(map(str, range(model(x[:1]).shape[1])))
     schema = DataSchema(kind="array", input_shape=x.shape[1:], classes=classes, mean=[0], std=[1])
     engine = make_engine(experiment, schema, lambda: model, torch.device("cpu"))
@@ -57,19 +59,21 @@ def by_torch(mode, model, x, y):
         optimiser = DPOptimizerFastGradientClipping(optimiser, **options)
         loss_of = DPLossFastGradientClipping(model, optimiser, loss_of)
 
-    def step():
-        optimiser.zero_grad()
-        loss_of(model(x), y).backward()
-        optimiser.step()
+    def steps():
+        for _ in range(STEPS):
+            batch = torch.arange(BATCH)
+            optimiser.zero_grad()
+            loss_of(model(x.index_select(0, batch)), y[batch]).backward()
+            optimiser.step()
 
-    return step
+    return steps
 
 
 def seconds_of(step):
     started, count = time.thread_time(), 0
     while (spent := time.thread_time() - started) < 0.1:
         step()
-        count += 1
+        count += STEPS
     return spent / count
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,13 +45,20 @@ class Reader:
     device: torch.device
     augment: bool
 
+    @cached_property
+    def _is_standard(self) -> bool:
+        """As a backbone's features are. Scaling them by 1 would be much of a head's step."""
+        schema = self.schema
+        return (set(schema.mean), set(schema.std)) == ({0}, {1}) and not schema.clip
+
     def __call__(
         self, subset: Subset, positions: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         """The model's inputs and the targets, on the device."""
         records, rows = subset.records, subset.rows[positions]
-        stored = records.x[to_device(rows, records.x.device)]
-        x = self.schema.standardise(to_device(stored, self.device))
+        stored = records.x.index_select(0, to_device(rows, records.x.device))
+        x = to_device(stored, self.device)
+        x = x.float() if self._is_standard else self.schema.standardise(x)
         x = crop_and_flip(x, rng) if self.augment else x
         return x.contiguous(), to_device(records.y[rows], self.device)
 

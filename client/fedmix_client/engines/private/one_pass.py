@@ -163,7 +163,7 @@ def _kernel_gradients(node: Any, weight: Tensor, x: Tensor, errors: Tensor) -> T
     if not (is_plain and x.dim() == weight.dim() == 4 and set(node._saved_dilation) == {1}):
         raise NoRule("a convolution that is not a plain one in two dimensions")
     (outputs, channels, height, width), (down, across) = weight.shape, node._saved_padding
-    x = functional.pad(x.permute(0, 2, 3, 1), (0, 0, across, across, down, down))
+    x = functional.pad(x, (across, across, down, down)).permute(0, 2, 3, 1).contiguous()
     windows = x.unfold(1, height, node._saved_stride[0]).unfold(2, width, node._saved_stride[1])
     if channels == 1:  # copied along the image's rows, which are longer than the kernel's
         patches = windows[:, :, :, 0].permute(0, 3, 4, 1, 2).reshape(len(x), height * width, -1).mT
