@@ -107,7 +107,9 @@ def figures_of(run, test):
 
 def pooled(sites, test, run):
     """On every training record, with the penalty that three-fold cross-validation picks."""
-    model = LogisticRegressionCV(Cs=[0.01, 0.03, 0.1, 0.3, 1], cv=3, max_iter=500, scoring="accuracy")
+    model = LogisticRegressionCV(
+        Cs=[0.01, 0.03, 0.1, 0.3, 1], cv=3, max_iter=500, scoring="accuracy"
+    )
     return model.fit(*features(sites, run)).score(*features([test], run))
 
 

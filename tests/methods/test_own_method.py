@@ -85,6 +85,7 @@ def test_a_sites_state_stays_there_and_follows_a_coordinator_that_goes_back(lab)
         "model",
         "update",
         "extras",
+        "statistics",
         "scores",
     }
 
@@ -210,7 +211,8 @@ def test_alone_at_sites_sends_no_weights(lab):
     server = lab.serve(sites_experiment({"method.name": "alone"}))
     join_all(server, data)
     folder = server.finished()
-    assert {name for m in folder.metrics for name in m.tensor_bytes} == {"base", "update", "scores"}
+    sent = {name for m in folder.metrics for name in m.tensor_bytes}
+    assert sent == {"base", "statistics", "update", "scores"}
     assert {m.tensor_bytes["update"] for m in folder.metrics} == {3 * 64}  # the check and the loss
     assert list(folder.metrics)[-1].accuracy > 0.9
     assert fedmix.evaluate(folder.path, data["west"], client="west").accuracy > 0.9

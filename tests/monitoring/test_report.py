@@ -28,7 +28,7 @@ def test_a_benchmarks_report_has_every_part_and_its_names_stay_text(lab):
         mix = fmean([accuracies[index] for index in counts], counts.values())
         assert f"{client} {mix:.1%}" in text
     assert "5 clients, with 17 to 17 records" in text and "Updates, from workers" in text
-    assert page.count("data:image/png") == 1 + 5 and AWKWARD[0] not in page
+    assert page.count("data:image/png") == 1 + len(AWKWARD) and AWKWARD[0] not in page
 
 
 def test_time_and_bytes_add_up(lab):
