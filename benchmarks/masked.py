@@ -100,7 +100,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sites", type=int, default=16)
     parser.add_argument("--megabytes", type=float, default=14)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     keep_freed_memory()  # as the command does
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as state:

@@ -95,7 +95,7 @@ if __name__ == "__main__":
     parser.add_argument("--sites", type=int, default=16)
     parser.add_argument("--shares", type=int, help="a site and its neighbours; default: all sites")
     parser.add_argument("--megabytes", type=float, default=14)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     logging.getLogger("flwr").setLevel(logging.ERROR)
     TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 1
