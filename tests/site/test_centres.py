@@ -16,6 +16,7 @@ from fedmix_common.data.class_sums import UNIT
 from fedmix_common.errors import RefusedError
 from fedmix_server.means.centres import pool_of
 from support.one_site import DECLARED, experiment, join, rows, stored, traceable, write
+from support.public_sets import prose, windows, write_leaf
 
 pytestmark = pytest.mark.usefixtures("known_secret")
 NOISY = {"means.kind": "centres", "data.holdout": 0.001}
@@ -97,6 +98,28 @@ def test_a_regression_has_one_centre_with_a_noisy_label(tmp_path):
     assert 1e-3 < abs(float(site.centres()[1].y) - y.mean()) < 5
     pool = pool_of(addend.tensors, schema)
     assert (pool.x.shape, pool.y.shape) == ((1, 2), (1, 1)) and abs(float(pool.y)) < 0.05
+
+
+def test_text_has_one_centre_of_its_symbols_frequencies(tmp_path):
+    write_leaf(tmp_path / "text.json", {"author": windows(prose(3000, "a"))})
+    _, addend, schema = added(tmp_path / "text.json", NOISY)
+    counts, pool = addend.tensors["counts"], pool_of(addend.tensors, schema)
+    assert counts.any() and not (counts % 10).any()
+    assert pool.x.shape == (1, *schema.input_shape, len(schema.classes))
+    torch.testing.assert_close(pool.x[0, 7], counts / counts.sum())
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "small"),
+    [("signals", (2, 200), (2, 64)), ("volumes", (1, 6, 3, 9), (1, 4, 3, 4))],
+)
+def test_signals_and_volumes_are_shrunk_too(tmp_path, layout, shape, small):
+    path = vectors(
+        tmp_path / "a.npz", np.random.default_rng(0).normal(size=(40, *shape)), [0, 1] * 20
+    )
+    site, addend, schema = added(path, NOISY | {"data.layout": layout})
+    assert site.centres()[1].x.shape == (2, *small)
+    assert pool_of(addend.tensors, schema).x.shape == (2, *shape)
 
 
 def test_a_budget_raises_the_noise_and_covers_the_counts(tmp_path):
