@@ -143,7 +143,7 @@ def _under_a_budget(
     description = site.describe()
     backbone = Backbones(experiment)(wanted_by([description], experiment))
     yield "Nothing has been sent or spent. Joining this experiment sends the following."
-    yield from _description(description)
+    yield from _description(description, unknown="numbers, or words too rare to name")
     yield "The count has noise, and the names are those that a noisy vote of the records supports."
     yield from _backbone(backbone)
     write_atomically(out / "description.json", description.model_dump_json(indent=2) + "\n")
@@ -185,7 +185,7 @@ def _is_input(file: Path, experiment: Experiment) -> bool:
     return False
 
 
-def _description(site: SiteDescription) -> Iterator[str]:
+def _description(site: SiteDescription, unknown: str | None = None) -> Iterator[str]:
     yield f"Inputs: {site.summary}" + (f" of shape {site.shape}" if site.pixels else "")
     yield from ["  that are large enough for a pretrained model"] if site.photos else []
     yield from ["  in 16 bits, of which they use too few for 8 to do"] if site.deep else []
@@ -204,7 +204,10 @@ def _description(site: SiteDescription) -> Iterator[str]:
         told = (
             values if column.categories else _scale(column.scale) if column.scale else "no values"
         )
-        yield f"  {column.name!r} ({column.kind}): {told}"
+        if unknown and column.kind == "empty":
+            yield f"  {column.name!r}: {unknown}"
+        else:
+            yield f"  {column.name!r} ({column.kind}): {told}"
     if any(site.bins):
         yield "For quantiles, the means of sorted values in bins of equally many records:"
     names = [column.name for column in site.columns]

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 from torch import nn
 
 from fedmix_common.data.schema import DataSchema
@@ -27,6 +29,7 @@ from fedmix_server.workers.registry import Kind
 
 log = logging.getLogger("fedmix")
 
+_ROUGH = 0.03  # of a noisy score's records
 _NO_TEST_SUM = (
     "The sites with held-out records (%s) are too few for --min-sites. So scores are not "
     "summed, and the run has only each site's own headline."
@@ -116,7 +119,14 @@ class Scorer:
         form = NoisyScores.suiting(self._task, epsilon, list(population.roster().values()))
         phase, model = await self._phase("evaluate", state, state.candidate)
         total = await population.sums.add_up(phase, noisy_layout(form.shape), form.grid, model)
-        score = form.score(*noisy_total(total.tensors)) if total.tensors else None
+        sums, noise = noisy_total(total.tensors) if total.tensors else (np.zeros(form.shape), 1.0)
+        score, blur = form.score(sums, noise), noise * math.sqrt(sums.size)
+        if score and self.is_last(state) and blur > _ROUGH * score.records:
+            log.warning(
+                "The score is rough: it is of about %d records, and the budget's noise is like "
+                "miscounting %d of them. `fedmix evaluate` gives exact figures on any file.",
+                *(score.records, blur),
+            )
         if score and (threshold := form.threshold(score)):
             metrics.threshold, metrics.positive = threshold, score.figures()["positive"]
             score = score.at(threshold, metrics.positive)

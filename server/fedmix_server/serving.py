@@ -68,7 +68,7 @@ class ServerPlan:
 
 async def serve(plan: ServerPlan) -> None:
     try:
-        await _serve_whole(plan, is_adopted=False)
+        await _serve_whole(plan)
     except BudgetWanted as wanted:  # workers dial again, as after any restart
         experiment = wanted.applied_to(plan.experiment)
         log.info(
@@ -78,15 +78,14 @@ async def serve(plan: ServerPlan) -> None:
         head = plan.head and replace(plan.head, experiment=for_head(experiment))
         listen = plan.listen._replace(port=plan.listen.port or wanted.port)
         plan = replace(plan, experiment=experiment, head=head, listen=listen)
-        await _serve_whole(plan, is_adopted=True)
+        RunFolder(plan.out).update(adopted=wanted.keys)
+        await _serve_whole(plan)
 
 
-async def _serve_whole(plan: ServerPlan, *, is_adopted: bool) -> None:
+async def _serve_whole(plan: ServerPlan) -> None:
     folder = RunFolder(plan.out)
     expected = expected_sites(plan.experiment, folder)  # before the new quorum is stored
     with folder.opened(plan.experiment, plan.fingerprint):
-        if is_adopted:
-            folder.update(has_adopted_budget=True)
         if plan.head:
             plan = await _after_head(plan, plan.head, folder)
         await _serve(plan, folder, expected, is_last=True)

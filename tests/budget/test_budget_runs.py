@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+import fedmix
 from fedmix_client.site.policy import SitePolicy
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment import load_experiment
@@ -74,6 +75,7 @@ def test_a_table_with_a_rare_class_needs_only_the_budget(lab, caplog):
     assert rounds[-1].auc > 0.85
     assert rounds[-1].positive == "ill"
     assert 0 < rounds[-1].threshold <= 0.5
+    assert len(list(fedmix.predict(folder.path, data["west"]))) == 2500
     assert "Atlantis" not in (folder.path / "run.json").read_text()
     assert [3.5 < line["epsilon"] <= 4 for line in audited("spent")] == [True] * 3
     assert len(re.findall(r"has spent epsilon 3\.\d+ of 4, at delta 1e-05", caplog.text)) == 3
@@ -90,6 +92,17 @@ def test_a_label_that_is_a_number_is_scaled_under_the_budget(lab):
     assert folder.schema().target == pytest.approx((50_000, 10_200), rel=0.2)
     assert folder.delivered_metrics().guessing_rmse == pytest.approx(10_200, rel=0.3)
     assert folder.pool()["x"].shape == (1, 4)
+
+
+def test_pixels_are_scaled_by_one_histogram(lab):
+    data = {}
+    for seed, name in enumerate(("north", "east", "west")):
+        rng, data[name] = np.random.default_rng(seed), lab.root / f"{name}.npz"
+        x = rng.normal(70, 20, (600, 12, 12)).clip(0, 255).astype(np.uint8)
+        np.savez(data[name], x=x, y=rng.integers(0, 2, 600))
+    schema = finish(lab, experiment({"privacy.epsilon": 4, "rounds": 1}), data).schema()
+    assert (*schema.mean, *schema.std) == pytest.approx((70, 20), abs=4)
+    assert [line["what"] for line in audited("charged")].count("histograms") == 3
 
 
 def test_a_run_takes_on_a_sites_budget_and_resumes_with_it(lab):
@@ -113,6 +126,7 @@ def test_an_experiment_that_no_budget_can_cover_ends_with_the_way_out(lab):
     assert not (state_dir() / "ledger").exists()
 
 
+@pytest.mark.slow
 def test_a_second_run_needs_a_higher_total(lab):
     data, private = arrays(lab.root), experiment({"privacy.epsilon": 2})
     finish(lab, private, data)

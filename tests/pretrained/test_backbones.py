@@ -14,12 +14,16 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import normalize
 
+from fedmix_client.budget.site import BudgetSite
+from fedmix_client.site.policy import SitePolicy
+from fedmix_common.data.agreement import agree_on_layout
 from fedmix_common.data.benchmark import load_benchmark
 from fedmix_common.data.files import read_unlabelled
 from fedmix_common.errors import InputError
 from fedmix_common.experiment import load_experiment
 from fedmix_common.experiment.auto import choices_for
 from fedmix_common.pretrained import store
+from fedmix_common.pretrained.forms import on_backbone
 from fedmix_server.pretrained.finding import Backbones
 from support.backbones import (
     SMALL,
@@ -221,3 +225,20 @@ def test_transformers_is_imported_only_when_used():
         "sys.exit(bool({'transformers', 'peft', 'timm'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_under_a_budget_a_backbone_cannot_ask_for_a_word_by_failing(tmp_path):
+    folder = text_model(tmp_path / "crafted")
+    weights = load_file(folder / "model.safetensors")
+    word = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]["loan"]
+    weights["embeddings.word_embeddings.weight"][word] = 3e38
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    path = write_messages(tmp_path / "site.csv")
+    keys = {"data.source": "sites", "model.name": f"hf:{folder}", "privacy.epsilon": 8}
+    experiment = load_experiment("demo", keys | {"data.text": ["text"]})
+    site = BudgetSite(path, SitePolicy(), experiment)
+    layout = agree_on_layout({"site": site.describe()}, experiment)
+    site.prepare(on_backbone(layout, Backbones(experiment)("text"), tuned=False))
+    has_word = ["loan" in line.rpartition(",")[0] for line in path.read_text().splitlines()[1:]]
+    assert site.train.records.x.isnan().any(1).tolist() == has_word
+    assert 0 < sum(has_word) < len(has_word)

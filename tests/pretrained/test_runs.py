@@ -198,6 +198,16 @@ def test_sites_tune_after_the_head_and_can_resume(lab, tiny_defaults):
     assert folder.head.metrics.count() == head_rounds
 
 
+@pytest.mark.slow
+def test_the_head_and_the_tuning_share_a_sites_budget(lab, tiny_defaults, known_secret, caplog):
+    settings = {"model.tune": "lora", "rounds": 2, "train.steps": 1}
+    folder = sites_run(lab, text_sites(lab.root), policy=SitePolicy(epsilon=10), **settings)
+    assert [each.experiment().privacy.epsilon for each in (folder.head, folder)] == [10, 10]
+    spent = re.findall(r"has spent epsilon ([\d.]+) of 10", caplog.text)
+    assert [8 < float(each) <= 10 for each in spent] == [True] * 3
+    assert lab.serve(load_experiment("demo", SITES | settings)).finished().metrics.count() == 2
+
+
 def test_one_command_tunes_with_workers_of_its_own(tmp_path, bert):
     settings = [f"model.name=hf:{bert}", "model.tune=lora", "rounds=1", "partition.clients=3"]
     settings += ["data.source=files", f"data.path={write_messages(tmp_path / 'a.csv')}"]

@@ -159,6 +159,22 @@ def test_the_releases_ledgers_and_invites_serve_a_new_run_under_masks(versions, 
     assert len(list(tmp_path.glob("state/*/fedmix/ledger/*"))) == 3
 
 
+def test_what_the_release_spent_on_means_counts_against_a_budget(versions, tmp_path):
+    old, new = versions
+    write_wines(tmp_path)
+    site = (
+        "from fedmix_client.site.policy import SitePolicy\n"
+        "from fedmix_client.site.site import Site\n"
+        "from fedmix_common.experiment import load_experiment\n"
+        "keys = {'data.source': 'sites', 'data.bounds': [0, 2000], 'data.classes': [0, 1, 2]}\n"
+        "Site('west.csv', SitePolicy(epsilon=2), load_experiment('demo', keys)).release()"
+    )
+    old.run(site, program=["-c"])
+    inspect = ["inspect", "--data=west.csv", "--set=rounds=3"]
+    assert "Spent so far: epsilon 2.0" in new.run(*inspect, "--epsilon=4")
+    assert "too little left" in new.start(*inspect, "--epsilon=2").communicate(timeout=300)[1]
+
+
 FROZEN = """
 from torch import nn
 

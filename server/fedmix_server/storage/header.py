@@ -34,7 +34,7 @@ class RunHeader(BaseModel):
     state: Literal["unfinished", "finished", "diverged", "failed"] = "unfinished"
     error: str | None = None
     chosen: list[str] = []  # the keys whose values came with the model that suits the data
-    has_adopted_budget: bool = False  # its `[privacy]` table came from its sites
+    adopted: dict[str, float] = {}  # the keys of a privacy budget that its sites asked for
 
 
 Header = TypeVar("Header", bound=RunHeader)
@@ -64,17 +64,17 @@ def default_folder(experiment: Experiment | str | Path) -> Path:
 
 def as_stored(experiment: Experiment, folder: Path) -> Experiment:
     """The experiment under the defaults that the run in `folder` began with."""
-    has_trained = (folder / INFO_FILE).exists() and (folder / METRICS_FILE).exists()
-    if not has_trained:
+    if not (folder / INFO_FILE).exists():
         return experiment
     header = read_header(folder, RunHeader)
+    if header.adopted and experiment.is_sites_run and not experiment.has_budget:
+        experiment = load_experiment(experiment, header.adopted)
+    if not (folder / METRICS_FILE).exists():
+        return experiment
     if header.version == 1:
         former = with_format_1_defaults(experiment)
         return experiment if differences(folder, former) else former
     stored, is_auto = read_experiment(folder), experiment.model.name == "auto"
-    if header.has_adopted_budget and not experiment.has_budget:
-        budget = {key: stored.value(key) for key in ("privacy.epsilon", "privacy.delta")}
-        experiment = load_experiment(experiment, budget)
     keys = {*experiment.open_keys(), *["model.name"] * is_auto}.intersection(header.chosen)
     return with_choices(experiment, {key: stored.value(key) for key in keys})
 

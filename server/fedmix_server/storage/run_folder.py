@@ -227,6 +227,8 @@ class RunFolder:
                 is_again = experiment.is_sites_run and self.has_begun()
                 if is_again and self.experiment().partition == experiment.partition:
                     info.statistics_of = self.info().statistics_of  # they will sum with no others
+                if is_again and experiment.has_budget:
+                    info.adopted = self.info().adopted
                 self._write_info(info)
                 self.details.clear()
                 (self.path / _POOL_FILE).unlink(missing_ok=True)
