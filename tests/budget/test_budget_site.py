@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from torch.utils.data import TensorDataset
 
 from fedmix.inspection import inspect_site
 from fedmix_client.budget.site import BudgetSite
@@ -187,6 +188,14 @@ def test_data_that_is_put_together_owes_what_its_parts_do(tmp_path):
     whole = start(write(tmp_path / "whole.csv", rows(900)))
     one_round(whole)
     assert all(part.spending.spent() > max(before) for part in parts)
+
+
+def test_another_layout_does_not_give_a_dataset_a_second_account():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(256, (60, 8, 8, 3), generator=generator, dtype=torch.uint8)
+    data, classes = TensorDataset(x, torch.arange(60) % 2), {"data.classes": [0, 1]}
+    one_round(start(data, classes))
+    assert start(data, classes | {"data.layout": "volumes"}).spent_before() > 1
 
 
 @pytest.mark.parametrize("call", ["open", "fsync", "replace"])

@@ -3,10 +3,12 @@
 Like a release, an account is found by its records or their path, so it follows files that move.
 """
 
+import hashlib
 import io
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +17,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fedmix_client.site import ledger
 from fedmix_client.site.terms import Budget
-from fedmix_common.data.files.raw_dataset import Array
+from fedmix_common.data.files.raw_dataset import Array, RawDataset
 from fedmix_common.errors import StorageError
 from fedmix_common.storage import state_dir, write_atomically
 
@@ -108,6 +110,15 @@ class Accounts:
                 if charge.times >= merged.charges.get(key, charge).times:
                     merged.charges[key] = charge
         return merged
+
+
+def stand_in_path(dataset: RawDataset) -> str:
+    """For a Dataset. `data.layout` changes its records' hashes, and must not open a new account."""
+    inputs, digest = dataset.inputs, hashlib.sha256(b"%d" % len(dataset))
+    for record in islice(inputs.identities(), 32):
+        values = np.frombuffer(record, np.uint8 if inputs.pixels else "<f4")
+        digest.update(np.sort(values.astype("<f4")).tobytes())
+    return f"Dataset {digest.hexdigest()}"
 
 
 def _file(name: str, suffix: str = ".json") -> Path:

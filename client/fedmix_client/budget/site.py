@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from fedmix_client.budget import naming
-from fedmix_client.budget.account import Accounts
+from fedmix_client.budget.account import Accounts, stand_in_path
 from fedmix_client.budget.earlier import charges_for, settle_budget
 from fedmix_client.budget.spending import Spending, SpentError, normal
 from fedmix_client.means.noisy_centres import budgeted_centres
@@ -95,7 +95,7 @@ class BudgetSite:
         with ledger.locked():
             earlier = [match.entry for match in ledger.matches(marks, path)]
         self.has_run_without = bool(earlier)
-        accounts = Accounts(marks.records, path, dry=dry)
+        accounts = Accounts(marks.records, path or stand_in_path(self._dataset), dry=dry)
         self._account = accounts.open()
         keys, inputs = self._experiment.data, self._dataset.inputs
         own_parts = self._dataset.is_test is not None and self._dataset.digest

@@ -10,7 +10,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from fedmix_client.budget.account import Accounts
+from fedmix_client.budget.account import Accounts, stand_in_path
 from fedmix_client.budget.earlier import lift_budget
 from fedmix_client.means.centres import Centres
 from fedmix_client.means.sharing import with_noise
@@ -85,7 +85,8 @@ class Site:
         consents = check_means(policy, experiment)
         experiment, dataset, path = read_site(data, experiment, settings)
         self._policy, self._experiment, self._dataset = policy, experiment, dataset
-        if lift_budget(Accounts(marks_of(dataset).records, path, dry=dry), policy):
+        accounts = Accounts(marks_of(dataset).records, path or stand_in_path(dataset), dry=dry)
+        if lift_budget(accounts, policy):
             consents.append("a run without a budget")
         self._releases = Releases(dataset, path, policy, experiment, dry=dry)
         for consent in consents:
