@@ -89,6 +89,26 @@ def test_a_later_run_gets_the_same_values_in_its_own_terms(table, settings):
         )
 
 
+@pytest.mark.parametrize(
+    "settings", [NOISY, SIGNED, NOISY | {"data.task": "regression", "data.label": "age"}]
+)
+def test_a_category_that_only_other_sites_have_is_zero(table, settings):
+    settings = settings | {"data.categories": {"city": ["Rome", "Oslo", "Bern"]}}
+    _, addend, schema = added(table, settings)
+    inputs = addend.tensors["inputs"]
+    assert (inputs == 0).all(0).tolist() == [value == "Rome" for _, value in schema.features]
+
+
+@pytest.mark.parametrize(("settings", "side"), [(NOISY, 8), (SIGNED, 24)])
+def test_small_grey_images_serve_a_run_on_large_colour_ones(tmp_path, settings, side):
+    x = np.random.default_rng(0).integers(256, size=(60, 6, 6), dtype=np.uint8)
+    np.savez(tmp_path / "a.npz", x=x, y=[0, 1] * 30)
+    _, addend, schema = added(tmp_path / "a.npz", settings, input_shape=(3, 24, 24))
+    assert addend.tensors["inputs"].shape == (2, 3, side, side)
+    pool = pool_of(addend.tensors, schema)
+    assert pool.x.shape == (2, 3, 24, 24) and torch.equal(pool.x[:, 0], pool.x[:, 2])
+
+
 def test_a_regression_has_one_centre_with_a_noisy_label(tmp_path):
     x = np.random.default_rng(0).normal(size=(2000, 2))
     y = 500 + 100 * x[:, 0]

@@ -48,7 +48,8 @@ class Centres:
             total["inputs"][place] += _fixed(own.x[index]) * count
             total["labels"][place] += _fixed(own.y[index]) * count
             total["noise"][place] += int(min(float(own.noise[index]) ** 2, 1e10) * UNIT)
-            rows = own.signed[own.signed_of == index][: form.rows]
+            if not len(rows := own.signed[own.signed_of == index][: form.rows]):
+                continue
             joined = torch.from_numpy(rng.permutation(form.rows)[: len(rows)])
             total["signed"][place, joined] += _fixed(rows / count) * count
             total["signed counts"][place, joined] += count
