@@ -179,7 +179,10 @@ def _for_method(keys: Keys, method: object) -> Keys:
     """Without the keys that have no meaning for `method`, such as a mean's size for FedAvg."""
 
     def applies(key: str) -> bool:
-        return all(mark.allows(method) for mark in conditions_on(key) if mark.key == "method.name")
+        return all(
+            mark.allows(method) if mark.key == "method.name" else applies(mark.key)
+            for mark in conditions_on(key)
+        )
 
     return {key: value for key, value in keys.items() if applies(key)}
 
