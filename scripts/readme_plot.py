@@ -10,7 +10,7 @@ from fedmix_server.storage.run_folder import RunFolder
 
 ROWS = {
     "The default": "ablation/default",
-    "Without rehearsal, as on your own data": "ablation/one-mean",
+    "Without rehearsal": "ablation/one-mean",
     "Plain FedAvg": "ablation/plain-fedavg",
 }
 
