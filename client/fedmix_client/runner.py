@@ -113,17 +113,19 @@ class TaskRunner:
     def spent(self) -> str | None:
         return self._budget_site.report() if self._budget_site else None
 
-    def _either_site(self) -> "Site | BudgetSite":
+    def _refuse_without_budget(self) -> None:
         if not self._budget_site and (self._told.has_budget or self._plan.policy.epsilon):
             raise MembershipError("This site does nothing until the run has a privacy budget.")
+
+    def _either_site(self) -> "Site | BudgetSite":
         return self._budget_site or self._site
 
     def prepare(self, schema: DataSchema | None, *, is_late: bool = False) -> pb.WorkerMessage:
         experiment, self._agreed = self._told, schema
         if schema:
-            site = self._either_site()
-            if is_late:
-                site.compare_units(schema)
+            self._refuse_without_budget()
+        if schema and is_late and not self._budget_site:  # whose refusal would tell of its records
+            self._site.compare_units(schema)
         self._backbone = backbone = schema.backbone if schema else self._backbone
         if backbone and not store.is_kept(backbone.digest):
             return pb.WorkerMessage(wants_backbone=True)
@@ -166,7 +168,9 @@ class TaskRunner:
         return self.prepare(self._agreed)
 
     def do(self, task: pb.Task, payloads: Payloads, interrupted: Callable[[], bool]) -> Answer:
-        if self._plan.data is None or self._either_site() is not self._budget_site:
+        if self._plan.data is not None:
+            self._refuse_without_budget()
+        if not self._budget_site:
             return self._do(task, payloads, interrupted)
         if task.kind not in _PAID_FOR or not (self._made_from or task.kind in _BEFORE_THE_SCHEMA):
             raise MembershipError("The coordinator asks for what a privacy budget does not cover.")

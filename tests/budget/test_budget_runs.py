@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fedmix
+from fedmix.report import try_report
 from fedmix_client.site.policy import SitePolicy
 from fedmix_common.errors import InputError, RefusedError
 from fedmix_common.experiment import load_experiment
@@ -116,6 +117,8 @@ def test_a_run_takes_on_a_sites_budget_and_resumes_with_it(lab):
     assert sorted(line["budget"] for line in audited("spent")) == [2, 4, 4]
     assert all(line["epsilon"] <= line["budget"] for line in audited("spent"))
     assert lab.serve(experiment()).finished().metrics.count() == 6
+    try_report(folder)
+    assert "privacy.epsilon" in (folder.path / "report.html").read_text()
 
 
 def test_an_experiment_that_no_budget_can_cover_ends_with_the_way_out(lab):

@@ -137,9 +137,6 @@ class BudgetSite:
         noisy = reach * self.spending.release("histograms", request, exact / reach)
         return noisy_addend(noisy, reach * self.spending.noise_of("histograms"), self.records)
 
-    def compare_units(self, schema: DataSchema) -> None:
-        """`prepare` tells the owner. A refusal would tell the coordinator."""
-
     def prepare(self, schema: DataSchema, hardware: Hardware | None = None) -> None:
         self._check_fit(schema)
         hardware = replace(hardware or Hardware(), blanks_failures=True)
@@ -276,6 +273,8 @@ class BudgetSite:
             [each.name for each in columns], [each.name for each in schema.columns]
         ):
             log.warning("The run does not use the columns %s.", listed(unused))
+        if schema.backbone and not schema.tuned and (blank := np.isnan(x).any(1).sum()):
+            log.warning("%s fails on %d records, which add nothing.", schema.backbone.name, blank)
         names = [name for name, _ in schema.features] or [f"input {n}" for n in range(x.shape[1])]
         if numeric := schema.numeric_inputs:
             sample = schema.standardise(torch.tensor(x[:: len(x) // 1000 + 1]))

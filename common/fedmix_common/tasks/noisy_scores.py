@@ -78,7 +78,7 @@ class NoisyScores:
 
     def score(self, sums: np.ndarray, noise: float) -> Score | None:
         """The nearest that records could give, or None if the sums show none."""
-        if np.abs(sums).sum() > 10 * limits.SITE_RECORDS:
+        if np.abs(sums).sum() > limits.SITE_RECORDS:
             return None
         if isinstance(self.task, Regression):
             score = self._of_numbers(sums)
