@@ -27,6 +27,7 @@ from fedmix_common.pretrained.forms import on_backbone
 from fedmix_server.pretrained.finding import Backbones
 from support.backbones import (
     SMALL,
+    TOPICS,
     image_model,
     text_model,
     write_messages,
@@ -227,18 +228,35 @@ def test_transformers_is_imported_only_when_used():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+def prepared_under_a_budget(path, folder, *, tuned=False):
+    keys = {"data.source": "sites", "model.name": f"hf:{folder}", "privacy.epsilon": 8}
+    experiment = load_experiment("demo", keys | {"data.text": ["text"], "data.classes": [*TOPICS]})
+    site = BudgetSite(path, SitePolicy(), experiment)
+    layout = agree_on_layout({"site": site.describe()}, experiment)
+    site.prepare(on_backbone(layout, Backbones(experiment)("text"), tuned=tuned))
+    return site.train.records.x
+
+
 def test_under_a_budget_a_backbone_cannot_ask_for_a_word_by_failing(tmp_path):
     folder = text_model(tmp_path / "crafted")
     weights = load_file(folder / "model.safetensors")
     word = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]["loan"]
     weights["embeddings.word_embeddings.weight"][word] = 3e38
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    path = write_messages(tmp_path / "site.csv")
-    keys = {"data.source": "sites", "model.name": f"hf:{folder}", "privacy.epsilon": 8}
-    experiment = load_experiment("demo", keys | {"data.text": ["text"]})
-    site = BudgetSite(path, SitePolicy(), experiment)
-    layout = agree_on_layout({"site": site.describe()}, experiment)
-    site.prepare(on_backbone(layout, Backbones(experiment)("text"), tuned=False))
+    x = prepared_under_a_budget(path := write_messages(tmp_path / "site.csv"), folder)
     has_word = ["loan" in line.rpartition(",")[0] for line in path.read_text().splitlines()[1:]]
-    assert site.train.records.x.isnan().any(1).tolist() == has_word
+    assert x.isnan().any(1).tolist() == has_word
     assert 0 < sum(has_word) < len(has_word)
+
+
+def test_under_a_budget_a_tokeniser_cannot_either(tmp_path):
+    folder, path = text_model(tmp_path / "crafted"), write_messages(tmp_path / "site.csv")
+    tokeniser = json.loads((file := folder / "tokenizer.json").read_text())
+    tokeniser["model"]["unk_token"] = "absent"
+    tokeniser["model"]["vocab"]["unheard"] = tokeniser["model"]["vocab"].pop("loan")
+    file.write_text(json.dumps(tokeniser))
+    assert prepared_under_a_budget(path, folder, tuned=True).isfinite().all()
+    tokeniser["model"]["vocab"]["unheard"] = 10_000
+    file.write_text(json.dumps(tokeniser))
+    with pytest.raises(IndexError):  # although no record has that word
+        prepared_under_a_budget(path, folder, tuned=True)

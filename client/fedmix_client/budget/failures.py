@@ -4,10 +4,24 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from fedmix_client.engines.replica import Interrupted
+from fedmix_common.data.backbone import PADDING, Backbone
 from fedmix_common.errors import MembershipError
+from fedmix_common.pretrained.features import Hardware, fill_features, token_batches
 
 log = logging.getLogger("fedmix")
+
+
+def try_any_text(backbone: Backbone, hardware: Hardware) -> None:
+    """Before tuning: fail now, whatever the records, if the longest text or last token would."""
+    from fedmix_common.pretrained.tokens import tokenizer_of
+
+    tokens = np.full((2, backbone.tokens), max(tokenizer_of(backbone).get_vocab().values()))
+    tokens[1, 1:] = PADDING
+    features = np.zeros((len(tokens), backbone.width), np.float32)
+    fill_features(features, token_batches(tokens, hardware), backbone, hardware)
 
 
 @contextmanager

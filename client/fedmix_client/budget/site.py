@@ -22,6 +22,7 @@ from torch import Tensor
 from fedmix_client.budget import naming
 from fedmix_client.budget.account import Accounts, stand_in_path
 from fedmix_client.budget.earlier import charges_for, settle_budget
+from fedmix_client.budget.failures import try_any_text
 from fedmix_client.budget.spending import Spending, SpentError, normal
 from fedmix_client.means.noisy_centres import budgeted_centres
 from fedmix_client.site import ledger
@@ -139,6 +140,8 @@ class BudgetSite:
 
     def prepare(self, schema: DataSchema, hardware: Hardware | None = None) -> None:
         self._check_fit(schema)
+        if schema.backbone and schema.tuned and schema.columns:
+            try_any_text(schema.backbone, hardware or Hardware())
         hardware = replace(hardware or Hardware(), blanks_failures=True)
         x, labels = encode(self._dataset.inputs, schema, hardware), self._dataset.known_labels
         if isinstance(labels, Named):

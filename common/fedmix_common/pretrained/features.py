@@ -80,7 +80,7 @@ def fill_features(
     def fill_or_blank(rows: np.ndarray, x: Tensor) -> int:
         try:
             fill(rows, x)
-        except (InputError, IndexError, ValueError):
+        except (InputError, IndexError, RuntimeError, ValueError):
             if len(rows) == 1:
                 out[rows] = np.nan
             for index in range(len(rows) if len(rows) > 1 else 0):

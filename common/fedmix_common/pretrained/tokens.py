@@ -1,9 +1,10 @@
 """Texts as a backbone's tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from fedmix_common.data.backbone import PADDING, Backbone
 from fedmix_common.errors import InputError
@@ -24,13 +25,27 @@ def tokenizer_of(backbone: Backbone) -> Tokenizer:
     return tokenizer
 
 
-def tokenise(backbone: Backbone, texts: Sequence[str], out: np.ndarray) -> int:
+def tokenise(
+    backbone: Backbone, texts: Sequence[str], out: np.ndarray, *, blanks_failures: bool = False
+) -> int:
     """Fill a row of `out` for each text. Returns how many texts were cut."""
     tokenizer, most, cut = tokenizer_of(backbone), backbone.tokens * _CHARACTERS_A_TOKEN, 0
     out[:] = PADDING
     for start in range(0, len(texts), _TEXTS_A_CALL):
         some = texts[start : start + _TEXTS_A_CALL]
-        for index, encoded in enumerate(tokenizer.encode_batch([text[:most] for text in some])):
+        starts = [text[:most] for text in some]
+        encode = partial(_encode_or_blank, tokenizer) if blanks_failures else tokenizer.encode_batch
+        for index, encoded in enumerate(encode(starts)):
             out[start + index, : len(encoded)] = encoded.ids
             cut += bool(encoded.overflowing) or len(some[index]) > most
     return cut
+
+
+def _encode_or_blank(tokenizer: Tokenizer, texts: list[str]) -> list[Encoding]:
+    blank = tokenizer.encode("")  # first, so that it fails whatever the texts are, or not at all
+    try:
+        return list(tokenizer.encode_batch(texts))
+    except Exception:  # it raises no narrower kind
+        if len(texts) == 1:
+            return [blank]
+        return [_encode_or_blank(tokenizer, [text])[0] for text in texts]

@@ -36,7 +36,8 @@ def text_inputs(
 ) -> Array:
     backbone, texts = cast(Backbone, schema.backbone), cast("Table", inputs).prose(column.name)
     tokens = scratch_array((len(texts), backbone.tokens), np.int32)
-    if cut := tokenise(backbone, texts, tokens):
+    blanks = bool(hardware and hardware.blanks_failures)
+    if cut := tokenise(backbone, texts, tokens, blanks_failures=blanks):
         notice(
             f"{cut:,} of the {len(texts):,} texts in column {column.name!r} are longer than the "
             f"{backbone.tokens} tokens that {backbone.name} reads. Only their start is used."
