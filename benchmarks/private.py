@@ -101,10 +101,10 @@ def pooled_by_opacus(schema, train, test, epsilon):
     (x, y), (test_x, test_y) = train, test
     schema = schema.model_copy(update={"records": len(x)})
     keys = {"data.source": "sites", "partition.clients": 1, "privacy.epsilon": epsilon}
-    experiment = from_keys(keys | {"rounds": 50})
+    experiment = from_keys(keys)
     experiment = with_choices(experiment, choices_for(experiment, schema))
     head, clip = build_model(experiment, schema), experiment.privacy.clip
-    average = AveragedModel(head, multi_avg_fn=get_ema_multi_avg_fn(0.8))
+    average = AveragedModel(head, multi_avg_fn=get_ema_multi_avg_fn(0.9))
     model = GradSampleModuleFastGradientClipping(head, max_grad_norm=clip)
     optimiser = DPOptimizerFastGradientClipping(
         torch.optim.SGD(model.parameters(), experiment.train.lr, 0.9, nesterov=True),
