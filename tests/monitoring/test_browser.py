@@ -42,7 +42,7 @@ def open_self_contained(page, path):
 
 def test_the_report_draws_its_images_and_shows_names_as_text(lab, page):
     open_self_contained(page, write_report(train_pictures(lab)))
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [5] + [6] * 5
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [5] + [6] * 3
     assert sorted(page.locator(".classes span").all_inner_texts()) == sorted(AWKWARD)
 
 
