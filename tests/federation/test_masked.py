@@ -188,7 +188,8 @@ def test_a_loss_at_every_message_repeats_no_key_and_opens_nothing_twice(
     lab, data, monkeypatch, tap_on, seeded_sites
 ):
     calm_steps, names = [], Steps()
-    settings = {"rounds": 2, "train.epochs": 1}
+    # The run does not wait for a site that is lost in the comparison, which is no sum.
+    settings = {"rounds": 2, "train.epochs": 1, "sites.compare": False}
     calm = lab.serve(sites_experiment(settings), "calm")
     address = tap_on(calm, lambda message: calm_steps.append(names.of(message)))
     calm.worker(name="west", data=data["west"], server=address)

@@ -17,6 +17,8 @@ from support.federation import eventually
 from support.sites import join_all, sites_experiment
 from support.statistics import summed_schema
 
+pytestmark = pytest.mark.usefixtures("known_secret")  # it decides which records are measured
+
 
 def write_patients(path, seed, convert=lambda kg: kg, header="weight,sex,label", sexes="mf"):
     rng = np.random.default_rng(seed)
