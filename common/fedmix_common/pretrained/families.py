@@ -80,6 +80,8 @@ def read_config(folder: Path) -> tuple[Family, Any]:
     config_class = getattr(transformers, FAMILIES[kind].model_class).config_class
     own = config_class().to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
     if kind == TIMM:
+        values["model_args"] = dict(values.get("model_args") or {})
+        values["model_args"].pop("num_classes", None)  # its own head is not built
         _check_timm(values)
         own = {"architecture", "model_args", "pretrained_cfg"}  # the last only describes inputs
     kept = {key: value for key, value in values.items() if key in own and key[0] != "_"}
@@ -92,6 +94,6 @@ def _check_timm(values: dict[str, Any]) -> None:
 
     if values.get("architecture") not in timm.list_models():
         raise InputError(f"timm has no architecture {str(values.get('architecture'))[:60]!r}")
-    for name in values.get("model_args") or ():
+    for name in values["model_args"]:
         if not _TIMM_ARGUMENTS.fullmatch(name):
             raise InputError(f"its timm argument {name[:40]!r} is not supported")
