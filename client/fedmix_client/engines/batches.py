@@ -49,7 +49,8 @@ class Reader:
     def _is_standard(self) -> bool:
         """As a backbone's features are. Scaling them by 1 would be much of a head's step."""
         schema = self.schema
-        return (set(schema.mean), set(schema.std)) == ({0}, {1}) and not schema.clip
+        is_unscaled = (set(schema.mean), set(schema.std)) == ({0}, {1}) and not schema.clip
+        return is_unscaled and schema.kind != "text"  # whose tokens stay whole numbers
 
     def __call__(
         self, subset: Subset, positions: Tensor, rng: np.random.Generator
