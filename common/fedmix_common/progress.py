@@ -1,10 +1,12 @@
 """How far a long job has come: a bar on a terminal, and elsewhere a line now and then."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -13,10 +15,14 @@ log = logging.getLogger("fedmix")
 _LINE_SECONDS = 20.0
 
 
-@cache
 def terminal() -> Console:
-    """One for the process, so that a bar and a run's live view do not draw over each other."""
-    return Console(stderr=True)
+    """The same for a bar and a run's live view, so that they do not draw over each other."""
+    return _console_on(getattr(sys.stderr, "rich_proxied_file", sys.stderr))  # a view wraps it
+
+
+@lru_cache(maxsize=1)
+def _console_on(stream: TextIO) -> Console:
+    return Console(file=stream)
 
 
 @contextmanager
