@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
+
+from fedmix_common.masking.masks import keystream
 
 
 class KeyedRandom:
     def __init__(self, key: bytes) -> None:
-        self._stream = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
+        self._stream = keystream(key)
 
     def poisson_sample(self, records: int, rate: float) -> Tensor:
         """The positions of a batch that each record joins by itself, with chance `rate`."""
